@@ -1,0 +1,166 @@
+"""The life of a call: wait for a turn, send, and send again if it was refused.
+
+Only a refusal is sent again. After a timeout, a lost connection or a 5xx the work may have been done.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from math import inf
+from random import uniform
+from time import monotonic, time
+from typing import Literal
+
+from .call import Call, Response, describe
+from .hints import MAX_BODY_BYTES, Header, Reading, Refusal, number, read_limits, read_refusal
+from .oauth import ClientCredentials
+from .pacer import Pacer, Pause, Ticket
+
+FIRST_BACKOFF_S = 0.25
+MAX_BACKOFF_S = 30.0
+MIN_POLL_S = 0.002
+MAX_POLL_S = 0.25
+SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
+
+log = logging.getLogger("caudal.client")
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """A wait that is about to begin."""
+
+    reason: Literal["refused", "paced", "queued"]
+    seconds: float
+    """For "queued", which lasts until other calls end, the least it will take."""
+    method: str
+    url: str
+    """With no query and no userinfo."""
+    attempt: int
+    """The attempt that follows the wait, from 1."""
+    limits: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Courier:
+    oauth: ClientCredentials | None = None
+    max_attempts: int = 10
+    max_wait: float = 600.0
+    on_wait: Callable[[Wait], object] | None = None
+    pacer: Pacer = field(default_factory=Pacer)
+
+    def __post_init__(self) -> None:
+        if not self.max_attempts >= 1:
+            raise ValueError(f"max_attempts is {self.max_attempts!r}. It counts the first, so use 1 or more.")
+        if not 0 <= self.max_wait < inf:
+            raise ValueError(f"max_wait is {self.max_wait!r}. Use a finite number of seconds, 0 or more.")
+
+    async def deliver(self, call: Call[Response], anonymous: bool = False) -> tuple[Response, int]:
+        """The last response to `call`, and its status."""
+        oauth = self.oauth
+        if oauth and (anonymous or call.origin != oauth.origin or call.has_authorization()):
+            oauth = None
+        attempt, patience_s, queued_s, reauthorized = 1, self.max_wait, 0.0, False
+        while True:
+            # Asked for after every wait, which a token may not outlive.
+            authorization = await oauth.authorization(call, self._deliver_anonymously) if oauth else None
+            turn = self.pacer.admit(
+                call.origin, call.method, call.path, monotonic(), call.resendable, patience_s
+            )
+            if isinstance(turn, Pause):
+                waited_s = await self._wait_for_turn(call, turn, attempt, queued_s, patience_s)
+                queued_s = queued_s + waited_s if turn.contended else 0.0
+                patience_s -= waited_s
+                continue
+
+            response, status, refusal = await self._send(call, authorization, turn)
+            if refusal:
+                wait_s = _wait_after(refusal, attempt, patience_s)
+            elif status == 401 and oauth and authorization and not reauthorized:
+                wait_s, reauthorized = 0.0 if oauth.reject(authorization) else None, True
+            else:
+                return response, status
+            if wait_s is None or attempt >= self.max_attempts or not await call.rewind():
+                return response, status
+
+            await call.discard(response)
+            attempt, patience_s, queued_s = attempt + 1, patience_s - wait_s, 0.0
+            if refusal:
+                self._tell("refused", wait_s, call, attempt, refusal.limits)
+                await call.sleep(wait_s)
+
+    async def _deliver_anonymously(self, call: Call[Response]) -> tuple[Response, int]:
+        return await self.deliver(call, anonymous=True)
+
+    async def _send(
+        self, call: Call[Response], authorization: str | None, ticket: Ticket
+    ) -> tuple[Response, int, Refusal | None]:
+        try:
+            response, status, header = await call.send(authorization)
+            epoch_s = time()
+            readings = read_limits(header, epoch_s)
+            refusal = None
+            if status >= 400 and _is_refusal(call.method, status, readings):
+                refusal = read_refusal(header, await _small_body(call, response, header), readings, epoch_s)
+        except BaseException:
+            self.pacer.abandon(ticket)
+            raise
+        self.pacer.record(ticket, status, readings, refusal, monotonic(), epoch_s)
+        return response, status, refusal
+
+    async def _wait_for_turn(
+        self, call: Call[Response], pause: Pause, attempt: int, queued_s: float, patience_s: float
+    ) -> float:
+        seconds = pause.seconds
+        if not pause.contended:
+            self._tell("paced", seconds, call, attempt, pause.limits)
+        else:
+            # Looking again serves threads and every event loop alike; looking less often keeps crowds cheap.
+            poll_s = min(MAX_POLL_S, MIN_POLL_S + queued_s / 8) * uniform(0.5, 1)
+            seconds = min(max(seconds, poll_s), patience_s)
+            if not queued_s:
+                self._tell("queued", seconds, call, attempt, pause.limits)
+        began_at = monotonic()
+        await call.sleep(seconds)
+        return max(seconds, monotonic() - began_at)
+
+    def _tell(
+        self,
+        reason: Literal["refused", "paced", "queued"],
+        seconds: float,
+        call: Call[Response],
+        attempt: int,
+        limits: tuple[str, ...],
+    ) -> None:
+        url = describe(call.origin, call.path)
+        level = logging.DEBUG if reason == "queued" else logging.INFO
+        message = "%s %s %s: waiting %.2f s before attempt %d, limits %s"
+        log.log(level, message, call.method, url, reason, seconds, attempt, list(limits))
+        if self.on_wait:
+            self.on_wait(Wait(reason, seconds, call.method, url, attempt, limits))
+
+
+def _is_refusal(method: str, status: int, readings: Sequence[Reading]) -> bool:
+    if status == 503:  # nginx refuses with this, but so does an application that failed halfway.
+        return method in SAFE_METHODS
+    if status == 403:  # GitHub's way.
+        return any(left == 0 for _, left, _, _ in readings)
+    return status == 429
+
+
+async def _small_body(call: Call[Response], response: Response, header: Header) -> bytes:
+    declared_bytes = number(header("content-length"))
+    # With no length it could be an endless stream, which only JSON makes worth the risk.
+    is_small = (
+        "json" in header("content-type") if declared_bytes is None else declared_bytes <= MAX_BODY_BYTES
+    )
+    return await call.read(response) if is_small else b""
+
+
+def _wait_after(refusal: Refusal, attempt: int, patience_s: float) -> float | None:
+    """The wait with its jitter, which only adds. None if the caller would not wait that long."""
+    if refusal.wait_s is None:
+        least_s = min(MAX_BACKOFF_S, FIRST_BACKOFF_S * 2.0 ** min(attempt - 1, 32))
+        jitter_s = least_s / 2
+    else:
+        least_s, jitter_s = refusal.wait_s, min(1.0, refusal.wait_s / 10)
+    return min(least_s + uniform(0, jitter_s), patience_s) if least_s <= patience_s else None

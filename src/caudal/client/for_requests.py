@@ -1,0 +1,86 @@
+"""The adapter for requests."""
+
+from typing import Any
+
+from requests import PreparedRequest, Request, Response, Session
+from requests.adapters import BaseAdapter, HTTPAdapter
+
+from .call import DEFAULT_TIMEOUT_S, Call, rewinder, run_blocking, sleep_blocking, split_url
+from .courier import Courier
+from .hints import Header
+
+POOL_SIZE = 64
+
+
+class PacedSession(Session):
+    def __init__(self, courier: Courier) -> None:
+        super().__init__()
+        self.courier = courier
+        for prefix in ("https://", "http://"):
+            self.mount(prefix, HTTPAdapter(pool_maxsize=POOL_SIZE))
+
+    def get_adapter(self, url: str) -> BaseAdapter:
+        # Wrapping here, not mounting, keeps the pacing when callers mount adapters of their own.
+        return _PacedAdapter(self, super().get_adapter(url))
+
+
+class _PacedAdapter(BaseAdapter):
+    def __init__(self, session: PacedSession, mounted: BaseAdapter) -> None:
+        self._session = session
+        self._mounted = mounted
+
+    def send(self, request: PreparedRequest, **settings: Any) -> Response:  # type: ignore[override]
+        call = _Call(self._session, self._mounted, request, settings)
+        return run_blocking(self._session.courier.deliver(call))[0]
+
+    def close(self) -> None:
+        self._mounted.close()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._mounted, name)
+
+
+class _Call(Call[Response]):
+    sleep = staticmethod(sleep_blocking)
+
+    def __init__(
+        self, session: Session, adapter: BaseAdapter, request: PreparedRequest, settings: dict[str, Any]
+    ) -> None:
+        self._session, self._adapter, self._request, self._settings = session, adapter, request, settings
+        self.method = request.method or "GET"
+        self.origin, self.path = split_url(request.url or "")
+        in_memory = request.body is None or isinstance(request.body, bytes | bytearray | str)
+        self._rewind = None if in_memory else rewinder(request.body)
+        self.resendable = in_memory or self._rewind is not None
+
+    def has_authorization(self) -> bool:
+        return "Authorization" in self._request.headers
+
+    async def send(self, authorization: str | None) -> tuple[Response, int, Header]:
+        request = self._request
+        if authorization:
+            request = request.copy()
+            request.headers["Authorization"] = authorization
+        response = self._adapter.send(request, **self._settings)
+        response.request = self._request
+        return response, response.status_code, lambda name: response.headers.get(name, "")
+
+    async def read(self, response: Response) -> bytes:
+        return response.content
+
+    async def rewind(self) -> bool:
+        if self._rewind:
+            self._rewind()
+        return self.resendable
+
+    async def discard(self, response: Response) -> None:
+        response.close()
+
+    def post(self, url: str, headers: dict[str, str], body: bytes) -> "_Call":
+        session, given = self._session, self._settings
+        settings = {
+            **session.merge_environment_settings(url, {}, False, given.get("verify"), given.get("cert")),
+            "timeout": given.get("timeout") or DEFAULT_TIMEOUT_S,
+        }
+        request = Request("POST", url, headers, data=body).prepare()
+        return _Call(session, Session.get_adapter(session, url), request, settings)
