@@ -161,13 +161,19 @@ def test_a_short_window_is_guessed_to_follow_the_clock_until_that_is_wrong(pacer
     assert pacer.ask().seconds == pytest.approx(2, abs=0.001)
 
 
+def routes_in_memory():
+    gc.collect()
+    return sum(type(thing) is Route for thing in gc.get_objects())
+
+
 def test_memory_is_bounded(pacer):
+    before = routes_in_memory()
     for letters in itertools.product("abcdefgh", repeat=4):
         pacer.answer(pacer.ask("/" + "/".join(letters)))
-    for port in range(4 * MAX_ORIGINS):
+    assert 0 < routes_in_memory() - before <= MAX_ENTRIES
+    for port in range(2 * MAX_ORIGINS):
         pacer.answer(pacer.ask(origin=("http", "localhost", port)))
-    gc.collect()
-    assert sum(type(thing) is Route for thing in gc.get_objects()) < MAX_ENTRIES
+    assert 0 < routes_in_memory() - before <= MAX_ORIGINS
 
 
 @pytest.mark.parametrize("seed", range(12))
