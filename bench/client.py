@@ -72,9 +72,7 @@ def _server() -> Iterator[str]:
                 server.terminate()
 
 
-async def _compare(
-    url: str, make_plain: Callable[[], Any], make_paced: Callable[[], Any]
-) -> dict[str, float]:
+async def _compare(url: str, make_plain: Callable[[], Any], make_paced: Callable[[], Any]) -> dict[str, float]:
     plain, paced = make_plain(), make_paced()
     samples: dict[Any, list[float]] = {plain: [], paced: []}
     await _time_get(plain, url)  # Returns once the server is up.

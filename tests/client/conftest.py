@@ -42,9 +42,7 @@ class Caller:
         return self.run(self.request("GET", url, **settings))
 
     def post(self, url, body=b"", **settings):
-        return self.run(
-            self.request("POST", url, **{"content" if self.is_httpx else "data": body}, **settings)
-        )
+        return self.run(self.request("POST", url, **{"content" if self.is_httpx else "data": body}, **settings))
 
     def get_together(self, urls):
         async def gather():

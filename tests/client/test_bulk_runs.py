@@ -60,9 +60,7 @@ def test_tasks_started_at_once_are_paced_and_leave_room_for_ordinary_calls(serve
     server = serve(api)
 
     async def run():
-        async with aiohttp_session(
-            oauth=ClientCredentials(server.url + "/connect/token", "a", "b")
-        ) as session:
+        async with aiohttp_session(oauth=ClientCredentials(server.url + "/connect/token", "a", "b")) as session:
 
             async def get(path):
                 async with session.get(server.url + path) as response:

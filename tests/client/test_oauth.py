@@ -41,9 +41,7 @@ def test_a_crowd_shares_one_token_from_a_limited_endpoint(connect, serve):
 
 def test_the_secret_can_go_in_the_body(serve):
     identity, api = serve(token()), serve(reply())
-    with requests_session(
-        oauth=credentials(identity, api, secret_in="body", form={"audience": "a"})
-    ) as session:
+    with requests_session(oauth=credentials(identity, api, secret_in="body", form={"audience": "a"})) as session:
         session.get(api.url)
     assert bearers(identity) == [None]
     assert parse_qs(identity.seen[0].body.decode()) == {

@@ -63,9 +63,7 @@ class Courier:
         while True:
             # Asked for after every wait, which a token may not outlive.
             authorization = await oauth.authorization(call, self._deliver_anonymously) if oauth else None
-            turn = self.pacer.admit(
-                call.origin, call.method, call.path, monotonic(), call.resendable, patience_s
-            )
+            turn = self.pacer.admit(call.origin, call.method, call.path, monotonic(), call.resendable, patience_s)
             if isinstance(turn, Pause):
                 waited_s = await self._wait_for_turn(call, turn, attempt, queued_s, patience_s)
                 queued_s = queued_s + waited_s if turn.contended else 0.0
@@ -150,9 +148,7 @@ def _is_refusal(method: str, status: int, readings: Sequence[Reading]) -> bool:
 async def _small_body(call: Call[Response], response: Response, header: Header) -> bytes:
     declared_bytes = number(header("content-length"))
     # With no length it could be an endless stream, which only JSON makes worth the risk.
-    is_small = (
-        "json" in header("content-type") if declared_bytes is None else declared_bytes <= MAX_BODY_BYTES
-    )
+    is_small = "json" in header("content-type") if declared_bytes is None else declared_bytes <= MAX_BODY_BYTES
     return await call.read(response) if is_small else b""
 
 

@@ -1,0 +1,146 @@
+"""What a plan's outcome means to the caller."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from msgspec import Struct
+
+from caudal.engine.meters import State
+from caudal.engine.planner import Item, Plan, ceiling_of, meter_for
+from caudal.engine.steps import NEVER_US, Lease, Outcome
+from caudal.errors import CaudalError
+from caudal.policy import Policy
+from caudal.policy.model import BAN, ConcurrencyLimit, JobKind, RateLimit
+from caudal.policy.units import SECOND_US, whole_seconds
+
+
+class Decision(Struct, eq=False, gc=False):
+    """The answer to one call. It is truthy only when allowed."""
+
+    allowed: bool
+    plan: Plan
+    outcome: Outcome
+    leases: tuple[Lease, ...] = ()  # the slots that it holds
+    settled: frozenset[str] = frozenset()
+
+    def __bool__(self) -> bool:
+        return self.allowed
+
+    def __repr__(self) -> str:
+        refusal = "" if self else f", refused_by={self.refused_by}, retry_after={self.retry_after}"
+        degraded = ", degraded=True" if self.degraded else ""
+        return f"Decision(allowed={self.allowed}{refusal}, remaining={self.remaining}{degraded})"
+
+    @property
+    def degraded(self) -> bool:
+        """Whether `on_store_failure` answered, in place of the store."""
+        return self.outcome.degraded
+
+    @property
+    def subject(self) -> dict[str, str]:
+        """The caller as it is counted. An API key shows as its digest."""
+        return dict(self.plan.subject)
+
+    @property
+    def remaining(self) -> dict[str, int]:
+        """What each limit has left after this call."""
+        remaining, rooms = {}, iter(self.outcome.rooms)
+        for item in self.plan.items:
+            room = next(rooms)
+            if self.allowed and room >= item.amount:
+                room -= item.amount
+            remaining[item.rule.name] = room if room > 0 else 0
+        return remaining
+
+    @property
+    def ceilings(self) -> dict[str, int]:
+        return {item.rule.name: item.ceiling for item in self.plan.items}
+
+    @property
+    def reset_after(self) -> dict[str, int]:
+        """For each rate limit, whole seconds until its window ends or its bucket is full."""
+        now_us = self.outcome.now_us
+        return {
+            item.rule.name: whole_seconds(item.meter.reset_us(state, now_us) - now_us)
+            for item, state in zip(self.plan.items, self.outcome.states, strict=False)
+            if item.meter
+        }
+
+    @property
+    def refused_by(self) -> tuple[str, ...]:
+        """Every limit that refused, or "ban"."""
+        if self.allowed or self.outcome.unavailable:
+            return ()
+        return (BAN,) if self.plan.banned_until_us else self._without_room(shadow=False)
+
+    @property
+    def shadow_refused_by(self) -> tuple[str, ...]:
+        """The shadow limits that would have refused."""
+        return () if self.outcome.unavailable else self._without_room(shadow=True)
+
+    @property
+    def retry_after(self) -> int | None:
+        """Whole seconds until every limit would admit this call: 0 if allowed, None if it can never fit."""
+        if self.allowed:
+            return 0
+        if self.outcome.unavailable:
+            return 1
+        if self.plan.banned_until_us == NEVER_US:
+            return None
+        now_us = self.outcome.now_us
+        wait = max(1, whole_seconds(self.plan.banned_until_us - now_us))
+        for item, room in zip(self.plan.items, self.outcome.rooms, strict=True):
+            if room < item.amount and isinstance(item.rule, ConcurrencyLimit | JobKind) and not item.rule.shadow:
+                if not item.ceiling:
+                    return None
+                wait = max(wait, item.rule.retry_after)
+        # Waiting for one limit can land in a window that another has lost to penalties, so ask until all agree.
+        while True:
+            at_us = latest_us = now_us + wait * SECOND_US
+            for item, state in zip(self.plan.items, self.outcome.states, strict=False):
+                if not item.rule.shadow:
+                    earliest_us = _earliest_us(item, state, at_us, self.plan.policy)
+                    if earliest_us is None:
+                        return None
+                    latest_us = max(latest_us, earliest_us)
+            if latest_us == at_us:
+                return wait
+            wait = whole_seconds(latest_us - now_us)
+
+    def _without_room(self, shadow: bool) -> tuple[str, ...]:
+        rooms = zip(self.plan.items, self.outcome.rooms, strict=True)
+        return tuple([item.rule.name for item, room in rooms if room < item.amount and item.rule.shadow == shadow])
+
+
+class Refused(CaudalError):
+    """A limit refused the call. Every adapter turns this into the policy's refusal."""
+
+    def __init__(self, decision: Decision) -> None:
+        self.decision = decision
+        self.retry_after = decision.retry_after
+        self.refused_by = decision.refused_by
+        reason = f"Refused by {', '.join(self.refused_by)}" if self.refused_by else "The store is unavailable"
+        advice = "Waiting will not help" if self.retry_after is None else f"Retry in {self.retry_after} s"
+        super().__init__(f"{reason}. {advice}.")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Refused, (self.decision,)
+
+
+def _earliest_us(item: Item, state: State | None, from_us: int, policy: Policy) -> int | None:
+    """When a rate limit next has room, allowing for grants that run out on the way."""
+    rule, meter, terms = item.rule, item.meter, item.terms
+    assert meter
+    assert isinstance(rule, RateLimit)
+    while True:
+        earliest_us = meter.earliest_us(state, from_us, item.amount)
+        if not terms:
+            return earliest_us
+        grants = [held.grants[rule.name] for held in terms if rule.name in held.grants]
+        change_us = min((grant.expires_us for grant in grants), default=NEVER_US)
+        if change_us == NEVER_US or (earliest_us is not None and earliest_us < change_us):
+            return earliest_us
+        from_us = max(from_us, change_us)
+        terms = tuple(held.at(change_us) for held in terms)
+        meter = meter_for(rule, ceiling_of(rule, terms, policy)[0])

@@ -1,0 +1,233 @@
+"""Applying a batch to the two files.
+
+A batch that changes records takes the record file's lock, then the counter file's. Any other only reads
+records, so decisions never wait for a disk.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+import time
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from sys import getswitchinterval, setswitchinterval
+from typing import Self
+
+import lmdb
+
+from caudal.engine.keys import overflow_key
+from caudal.engine.meters import State
+from caudal.engine.steps import Batch, LeaseAction, Outcome, Write
+from caudal.errors import StoreFault
+from caudal.stores import ClockNs, Finding
+from caudal.stores.embedded import checkpoints, leases
+from caudal.stores.embedded.database import Database, Transaction
+from caudal.stores.embedded.files import Databases, Files
+from caudal.stores.embedded.layout import (
+    FORMAT,
+    LEASE_DEADLINE,
+    decode_state,
+    encode_record,
+    encode_state,
+    live_record,
+    record_expiry_us,
+)
+from caudal.stores.embedded.upkeep import CAPACITY_BYTES, CounterUpkeep, sweep_records
+
+# LMDB lets go of the GIL in every call. Beside a CPU-bound thread we would wait Python's usual 5 ms to get
+# it back, with every other process queued on our lock. So for as long as we hold the lock, we ask sooner.
+_HURRIED_SWITCH_S = 0.00002
+
+
+class EmbeddedStore:
+    def __init__(self, folder: Path, clock_ns: ClockNs = time.time_ns) -> None:
+        self._folder = folder
+        self._clock_ns = clock_ns
+        self._upkeep = CounterUpkeep()
+        self._temporary: weakref.finalize[[Path, int], Self] | None = None
+        self._closed = False
+        with self._faults():
+            self._files = Files.at(folder)
+            self._files.open()
+        self._checkpointer = checkpoints.Checkpointer(self._files.open)
+
+    @classmethod
+    def throwaway(cls, clock_ns: ClockNs = time.time_ns) -> Self:
+        """The store behind `memory://`. It is deleted when closed, or when its process ends."""
+        folder = Path(tempfile.mkdtemp(prefix="caudal-"))
+        store = cls(folder, clock_ns)
+        store._temporary = weakref.finalize(store, _remove_unless_forked, folder, os.getpid())
+        return store
+
+    def apply(self, batch: Batch) -> Outcome:
+        try:
+            records, counters = self._files.databases or self._files.open()
+            if (batch.writes or batch.leases) and _changes_records(batch):
+                records.env.reader_check()  # a killed reader would pin old pages for ever
+                begin = records.write
+            else:
+                begin = records.read
+            with begin() as durable:
+                now_us = self._clock_ns() // 1000
+                for key, expected, until_us in batch.checks:
+                    stored = durable.get(key)
+                    if (stored and live_record(stored, now_us)) != expected or now_us >= until_us:
+                        return Outcome(now_us, False, [], [], _found(durable, batch, now_us))
+                usual_switch_s = getswitchinterval()
+                setswitchinterval(_HURRIED_SWITCH_S)
+                try:
+                    with counters.write() as hot:
+                        outcome = self._charge(batch, counters, hot, durable, now_us)
+                finally:
+                    if usual_switch_s > 2 * _HURRIED_SWITCH_S:  # or another thread is in here, and will
+                        setswitchinterval(usual_switch_s)
+                if batch.writes and outcome.allowed and not batch.dry_run:
+                    _write(durable, batch, now_us)
+                return outcome
+        except (lmdb.Error, OSError) as error:
+            raise self._fault(error) from error
+
+    async def apply_async(self, batch: Batch) -> Outcome:
+        if (batch.writes or batch.leases) and _changes_records(batch):
+            import asyncio  # a fifth of the start-up time of programs that never need it
+
+            return await asyncio.to_thread(self.apply, batch)
+        return self.apply(batch)
+
+    def _charge(
+        self, batch: Batch, counters: Database, hot: Transaction, durable: Transaction, now_us: int
+    ) -> Outcome:
+        allowed, rooms, taken = True, [], []
+        for key, operation, amount in batch.charges:
+            stored = hot.get(key)
+            if stored is None and not batch.dry_run:
+                self._upkeep.before_new_key(counters, hot, now_us)
+                if self._upkeep.full:
+                    key = overflow_key(key)
+                    stored = hot.get(key)
+            before = decode_state(stored) if stored else None
+            room, after = operation.take(before, now_us, amount)
+            if room < amount:
+                allowed = allowed and operation.shadow
+                after = operation.refuse(before, now_us, amount)
+            rooms.append(room)
+            taken.append((key, before, after, room < amount, operation.durable))
+        if batch.leases:
+            allowed = self._lease(batch, counters, hot, durable, now_us, rooms, allowed)
+
+        states = []
+        for key, state, after, refused, long_lived in taken:
+            if (allowed or refused) and after is not state and not batch.dry_run:
+                state = after
+                if state:
+                    hot.put(key, encode_state(state))
+                else:
+                    hot.delete(key)
+                if long_lived and not self._temporary:
+                    self._checkpointer.mark(hot, key)
+            states.append(state)
+        return Outcome(now_us, allowed, rooms, states)
+
+    def _lease(
+        self,
+        batch: Batch,
+        counters: Database,
+        hot: Transaction,
+        durable: Transaction,
+        now_us: int,
+        rooms: list[int],
+        allowed: bool,
+    ) -> bool:
+        """Adds the leases' rooms, and applies them if the whole batch is allowed."""
+        fitting = []
+        for lease in batch.leases:
+            transaction = durable if lease.durable else hot
+            rooms.append(leases.room(transaction, lease, now_us))
+            if lease.action is not LeaseAction.ACQUIRE or rooms[-1] > 0:
+                fitting.append((transaction, lease))
+            elif not lease.shadow:
+                allowed = False
+        for transaction, lease in fitting if allowed and not batch.dry_run else ():
+            if lease.action is LeaseAction.ACQUIRE:
+                self._upkeep.before_new_key(counters, hot, now_us)
+            leases.apply(transaction, lease, now_us)
+        return allowed
+
+    def scan_counters(self, prefix: bytes) -> Iterator[tuple[bytes, State]]:
+        now_us = self._clock_ns() // 1000
+        with self._faults():
+            for key, stored in self._databases().counters.scan(prefix):
+                state = decode_state(stored)
+                if now_us < state[0] + state[1]:
+                    yield key, state
+
+    def scan_leases(self, prefix: bytes) -> Iterator[tuple[bytes, int]]:
+        now_us = self._clock_ns() // 1000
+        with self._faults():
+            entries = (key for database in self._databases() for key, _ in database.scan(LEASE_DEADLINE + prefix))
+            yield from Counter(leases.set_key(key) for key in entries if now_us < leases.deadline_us(key)).items()
+
+    def scan_records(self, prefix: bytes) -> Iterator[Write]:
+        now_us = self._clock_ns() // 1000
+        with self._faults():
+            for key, stored in self._databases().records.scan(prefix):
+                if (value := live_record(stored, now_us)) is not None:
+                    yield Write(key, value, record_expiry_us(stored))
+
+    def inspect(self) -> list[Finding]:
+        with self._faults():
+            pages = self._databases().counters.env.stat()
+        share = (pages["branch_pages"] + pages["leaf_pages"]) * pages["psize"] / CAPACITY_BYTES
+        message = f"Embedded store at {self._folder}, format {FORMAT.decode()}, counters {share:.0%} full."
+        return [Finding("ok" if share < 0.9 else "warning", message)]
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._checkpointer.flush()
+            self._files.release()
+            if self._temporary:
+                self._temporary()
+
+    def _databases(self) -> Databases:
+        return self._files.databases or self._files.open()
+
+    @contextmanager
+    def _faults(self) -> Iterator[None]:
+        try:
+            yield
+        except (lmdb.Error, OSError) as error:
+            raise self._fault(error) from error
+
+    def _fault(self, error: Exception) -> StoreFault:
+        return StoreFault(
+            f"The store at {self._folder} cannot be used: {error}. "
+            "Set CAUDAL_STORE to a writable folder on a local disk with free space, or to a Redis URL."
+        )
+
+
+def _changes_records(batch: Batch) -> bool:
+    return bool(batch.writes) or any(lease.durable for lease in batch.leases)
+
+
+def _found(durable: Transaction, batch: Batch, now_us: int) -> list[bytes | None]:
+    return [live_record(durable.get(key, b""), now_us) for key, _, _ in batch.checks]
+
+
+def _write(durable: Transaction, batch: Batch, now_us: int) -> None:
+    sweep_records(durable, now_us, len(batch.writes))
+    for write in batch.writes:
+        if write.value is None:
+            durable.delete(write.key)
+        else:
+            durable.put(write.key, encode_record(write.value, write.expires_us))
+
+
+def _remove_unless_forked(folder: Path, creator_pid: int) -> None:
+    if os.getpid() == creator_pid:
+        shutil.rmtree(folder, ignore_errors=True)
