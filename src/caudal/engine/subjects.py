@@ -9,7 +9,7 @@ from uuid import UUID
 from caudal.engine.keys import BY_ADDRESS, DIGEST_PREFIX, MAX_VALUE_LENGTH, digest
 from caudal.errors import CallError, suggest
 from caudal.policy import Policy
-from caudal.policy.addresses import counted_address
+from caudal.policy.addresses import parse_counted_address
 from caudal.policy.model import IP, ApiKeyIdentity, Rule
 
 Value = str | int | UUID
@@ -37,7 +37,7 @@ class Subjects:
                 raise CallError(f"{dimension} must be 1 to {MAX_VALUE_LENGTH} characters, not {len(value)}.")
             if dimension in self._addresses:
                 try:
-                    value = counted_address(value, self._ipv6_prefix)
+                    value = parse_counted_address(value, self._ipv6_prefix)
                 except ValueError as error:
                     raise CallError(f"{dimension}={value[:80]!r} {error}") from None
             elif dimension not in self._dimensions:

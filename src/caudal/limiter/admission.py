@@ -30,6 +30,7 @@ class Admission:
         self.store = store
         self.keeper = LeaseKeeper(store)
         self.watchers: tuple[Watcher, ...] = ()
+        self.trip_watchers: tuple[Callable[[str], object], ...] = ()  # told each trigger of the guard
 
     def decide(self, names: tuple[str, ...], subject: Mapping[str, Value], cost: Cost, holding: bool) -> Decision:
         """Charge the limits in one step. A caller that is `holding` must release the decision's leases."""

@@ -1,0 +1,266 @@
+"""One request's way through Caudal. Every adapter does the same four things with a Gate.
+
+visit = gate.check(request)    the guard, then the limits that match; send visit.refusal if there is one
+gate.headers(visit)            add them to the application's response
+gate.answered(visit, status)   when the status is known, if visit.wants_status
+gate.leave(visit)              however the request ends, if visit.holds_slots
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Mapping
+from inspect import iscoroutinefunction
+from typing import Any
+
+from caudal.engine.decision import Decision, Refused
+from caudal.engine.keys import BY_ADDRESS, MAX_VALUE_LENGTH
+from caudal.engine.planner import Cost
+from caudal.errors import CallError, PolicyError, StoreUnavailable
+from caudal.http.callers import Address, Callers
+from caudal.http.guard import Guard, Trip
+from caudal.http.headers import Headers, limit_headers
+from caudal.http.identity import SeenKeys, readers_for
+from caudal.http.refusals import Refusals, Response
+from caudal.http.request import Request
+from caudal.http.routes import Routes
+from caudal.limiter import Limiter
+from caudal.limiter.admission import settlement
+from caudal.limiter.programs import Program, run, run_async
+from caudal.policy.model import BAN, IP, NEW_KEYS, ApiKeyIdentity, RateLimit
+
+VISIT = "caudal.visit"  # where the scope or environ keeps it
+
+
+class Visit:
+    """What Caudal knows of one request."""
+
+    __slots__ = ("address", "decisions", "gate", "holds_slots", "named", "refusal", "request", "wants_status")
+
+    def __init__(self, gate: Gate, request: Request, address: Address, wants_status: bool) -> None:
+        self.gate = gate
+        self.request = request
+        self.address = address
+        self.wants_status = wants_status
+        self.decisions: list[Decision] = []
+        self.refusal: Response | None = None
+        self.holds_slots = False
+        self.named = False  # by a credential or by the application, not just by its address
+
+
+class Gate:
+    def __init__(self, limiter: Limiter, *, can_await: bool = True) -> None:
+        self.limiter = limiter
+        self.policy = policy = limiter.policy
+        self.callers = Callers(policy)
+        self.routes = Routes(policy)
+        self.refusals = Refusals(policy, limiter.renderer)
+        self.guard = Guard(limiter, policy.guard) if policy.guard else None
+        self._admission = limiter.admission
+        self._readers = readers_for(limiter, self.callers)
+        self._seen_keys = SeenKeys(limiter)
+        self._counts_errors = bool(self.guard and self.guard.counts_errors)
+        self._by_status = {
+            name: limit.count_statuses
+            for name, limit in policy.limits.items()
+            if isinstance(limit, RateLimit) and limit.count_statuses
+        }
+        key_headers = [how.header for how in policy.identities.values() if isinstance(how, ApiKeyIdentity)]
+        self._credential_headers = ["authorization", "cookie", *key_headers]
+        self._dimensions: dict[tuple[str, ...], tuple[str, ...]] = {}
+        self._reject_what_cannot_be_enforced(can_await)
+
+    def check(self, request: Request) -> Visit:
+        visit, names, parameters = self._arrive(request)
+        if names:
+            self.charge(visit, names, parameters)
+        return visit
+
+    async def check_async(self, request: Request) -> Visit:
+        visit, names, parameters = self._arrive(request)
+        if names:
+            await self.charge_async(visit, names, parameters)
+        return visit
+
+    def charge(self, visit: Visit, names: tuple[str, ...], given: Mapping[str, Any], cost: Cost = None) -> None:
+        """Charge limits for this visit. Dimensions that are not `given` come from the request."""
+        subject, pending = self._identify(visit, names, given)
+        for dimension, lookup in pending:
+            self._name(visit, subject, dimension, _waited_for(lookup, dimension))
+        if keys := self._seen_keys.dimensions and self._seen_keys.unsure_of(subject):
+            cost = _only_for(names, cost)
+            names += run(self.limiter.store, self._seen_keys.limits_for(keys))
+        self._decided(visit, self._admission.decide(names, subject, cost, True), keys)
+
+    async def charge_async(
+        self, visit: Visit, names: tuple[str, ...], given: Mapping[str, Any], cost: Cost = None
+    ) -> None:
+        subject, pending = self._identify(visit, names, given)
+        for dimension, lookup in pending:
+            self._name(visit, subject, dimension, await lookup)
+        if keys := self._seen_keys.dimensions and self._seen_keys.unsure_of(subject):
+            cost = _only_for(names, cost)
+            names += await run_async(self.limiter.store, self._seen_keys.limits_for(keys))
+        self._decided(visit, await self._admission.decide_async(names, subject, cost, True), keys)
+
+    def headers(self, visit: Visit) -> Headers:
+        return limit_headers(visit.decisions, self.policy.x_ratelimit_headers)
+
+    def answered(self, visit: Visit, status: int) -> None:
+        run(self.limiter.store, self._answered(visit, status))
+
+    async def answered_async(self, visit: Visit, status: int) -> None:
+        await run_async(self.limiter.store, self._answered(visit, status))
+
+    def leave(self, visit: Visit) -> None:
+        visit.holds_slots = False
+        for decision in visit.decisions:
+            self._admission.keeper.release(decision.leases)
+
+    async def leave_async(self, visit: Visit) -> None:
+        visit.holds_slots = False
+        for decision in visit.decisions:
+            await self._admission.keeper.release_async(decision.leases)
+
+    def answer_for(self, visit: Visit, error: BaseException | None) -> Response | None:
+        """The response for an exception from the application, if it is one of ours."""
+        while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+            error = error.exceptions[0]
+        if isinstance(error, StoreUnavailable):
+            visit.refusal = self.refusals.unavailable(visit.request)
+        elif isinstance(error, Refused):
+            if error.decision not in visit.decisions:
+                visit.named |= any(not name.endswith(BY_ADDRESS) and name != IP for name in error.decision.subject)
+                visit.decisions.append(error.decision)
+            self._refuse(visit, error.decision)
+        else:
+            return None
+        return visit.refusal
+
+    def flood_refusal(self, request: Request, trip: Trip) -> Response:
+        assert self.guard
+        return self.refusals.flood(request, self.guard.report(trip), trip.retry_after)
+
+    def has_seen(self, raw_request: Mapping[str, Any]) -> bool:
+        """Whether this policy has met the request already, further out, so that nothing is charged twice."""
+        earlier: Visit | None = raw_request.get(VISIT)
+        if earlier is None:
+            return False
+        same_file = self.policy.path is not None and earlier.gate.policy.path == self.policy.path
+        return same_file or earlier.gate.limiter is self.limiter
+
+    def _arrive(self, request: Request) -> tuple[Visit, tuple[str, ...], Mapping[str, str]]:
+        address = self.callers.address(request)
+        visit = request.raw[VISIT] = Visit(self, request, address, self._counts_errors and not address.exempt)
+        if address.exempt:
+            return visit, (), {}
+        if self.guard and (trip := self.guard.on_request(address.counted)):
+            visit.refusal, visit.wants_status = self.flood_refusal(request, trip), False
+            return visit, (), {}
+        if request.method == "OPTIONS" and _is_preflight(request, self._credential_headers):
+            return visit, (), {}
+        route = self.routes.of(request)
+        if route.parameters:  # a caller chooses the path, so it never stands in for an identity
+            return (
+                visit,
+                route.names,
+                {k: v for k, v in route.parameters.items() if k not in self._readers and k != IP},
+            )
+        return visit, route.names, route.parameters
+
+    def _identify(
+        self, visit: Visit, names: tuple[str, ...], given: Mapping[str, Any]
+    ) -> tuple[dict[str, Any], list[tuple[str, Any]]]:
+        """The subject, and the dimensions that are still being looked up."""
+        subject: dict[str, Any] = {IP: visit.address.counted}
+        pending = []
+        for dimension in self._dimensions.get(names) or self._dimensions_of(names):
+            if dimension in given:
+                self._name(None, subject, dimension, given[dimension])
+            elif reader := self._readers.get(dimension):
+                caller = reader(visit.request)
+                if caller.__class__ is not str and isinstance(caller, Awaitable):
+                    pending.append((dimension, caller))
+                else:
+                    self._name(visit, subject, dimension, caller)
+        return subject, pending
+
+    @staticmethod
+    def _name(visit: Visit | None, subject: dict[str, Any], dimension: str, caller: Any) -> None:
+        """Nobody goes uncounted: without a usable name, the address stands in."""
+        if caller is None or (isinstance(caller, str) and not 0 < len(caller) <= MAX_VALUE_LENGTH):
+            if dimension != IP:
+                subject[dimension + BY_ADDRESS] = subject[IP]
+        else:
+            subject[dimension] = caller
+            if visit:
+                visit.named = True
+
+    def _dimensions_of(self, names: tuple[str, ...]) -> tuple[str, ...]:
+        rules = map(self._admission.planner.rule, names)
+        dimensions = self._dimensions[names] = tuple({name: None for rule in rules for name in rule.per})
+        return dimensions
+
+    def _decided(self, visit: Visit, decision: Decision, new_keys: Any) -> None:
+        visit.decisions.append(decision)
+        if not decision.allowed:
+            self._refuse(visit, decision)
+            return
+        if decision.leases:
+            visit.holds_slots = True
+        if self._by_status and any(item.rule.name in self._by_status for item in decision.plan.items):
+            visit.wants_status = True
+        if new_keys:
+            self._seen_keys.note(new_keys)
+
+    def _refuse(self, visit: Visit, decision: Decision) -> None:
+        visit.refusal = self.refusals.over_limit(visit.request, decision, self.headers(visit))
+
+    def _answered(self, visit: Visit, status: int) -> Program[None]:
+        visit.wants_status = False
+        if self.guard and self._counts_errors and 400 <= status < 500 and not _is_own_quota(visit):
+            self.guard.on_error(visit.address.counted)
+        for decision in visit.decisions if status < 500 else ():
+            names = [item.rule.name for item in decision.plan.items]
+            if free := [name for name in names if status not in self._by_status.get(name, (status,))]:
+                yield from settlement(decision, dict.fromkeys(free, 0))
+
+    def _reject_what_cannot_be_enforced(self, can_await: bool) -> None:
+        source = self.policy.source
+        for limit in self.policy.limits.values():
+            for pattern in limit.match:
+                for dimension in set(limit.per) - {IP, *self._readers, *dict(pattern.parameters)}:
+                    raise PolicyError(
+                        f'{source}: limits.{limit.name}.per: "{dimension}" cannot be read from a request to '
+                        f'"{pattern.text}". Add it under [identity], pass identity={{"{dimension}": ...}}, '
+                        f"or put {{{dimension}}} in the pattern."
+                    )
+        for dimension, reader in self._readers.items():
+            if not can_await and iscoroutinefunction(reader):
+                raise PolicyError(
+                    f'{source}: identity= for "{dimension}" is async, which WSGI cannot run. Use `def`.'
+                )
+
+
+def _is_preflight(request: Request, credential_headers: list[str]) -> bool:
+    """A browser's never has credentials or a body, so dressing a real call as one gains nothing."""
+    header = request.header
+    asks = header("origin") and header("access-control-request-method")
+    carries = any(map(header, credential_headers)) or header("transfer-encoding")
+    return bool(asks) and not carries and header("content-length") in (None, "", "0")
+
+
+def _is_own_quota(visit: Visit) -> bool:
+    """A known client that is over its quota must not lock out its neighbours on the same address."""
+    if not (visit.refusal and visit.named):
+        return False
+    return not {BAN, NEW_KEYS}.intersection(name for decision in visit.decisions for name in decision.refused_by)
+
+
+def _only_for(names: tuple[str, ...], cost: Cost) -> Cost:
+    return dict.fromkeys(names, cost) if isinstance(cost, int) else cost
+
+
+def _waited_for(lookup: Any, dimension: str) -> Any:
+    if not hasattr(lookup, "wait"):
+        raise CallError(f'identity= for "{dimension}" returned an awaitable to sync code. Use a plain function.')
+    return lookup.wait()

@@ -1,0 +1,157 @@
+"""Which limits a request falls under.
+
+Servers, proxies and routers disagree on what an oddly spelled path means. So a `match` is tried against
+every reading that one of them might take, while an `exclude` holds only for the plain spelling.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import OrderedDict
+from collections.abc import Iterator
+from urllib.parse import unquote
+
+from msgspec import Struct
+
+from caudal.engine.keys import MAX_PLAIN_BYTES, digest
+from caudal.engine.planner import remember
+from caudal.http.request import Request
+from caudal.policy import Policy
+from caudal.policy.model import RequestLimit
+from caudal.policy.patterns import ANY_SEGMENTS, ONE_SEGMENT, Pattern
+
+_ODD = re.compile(r"^(?!/)|[%;\\#\x00-\x20]|//|/\.\.?(?:/|$)")
+_OVERRIDE_HEADERS = ("x-http-method-override", "x-http-method", "x-method-override")
+_MOST_DECODINGS = 3
+_ROUTES_KEPT = 4096
+_LONGEST_KEPT = 256
+
+
+class Route(Struct, frozen=True, gc=False):
+    names: tuple[str, ...]  # in the policy's order
+    parameters: dict[str, str]  # the {segments} that those limits count by
+
+
+class _Branch:
+    """Patterns as a tree of segments, so that a lookup costs the same for 2 limits as for 500."""
+
+    __slots__ = ("branches", "ending_here", "open_ended")
+
+    def __init__(self) -> None:
+        self.branches: dict[str, _Branch] = {}
+        self.ending_here: list[tuple[RequestLimit, Pattern]] = []
+        self.open_ended: list[tuple[RequestLimit, Pattern]] = []
+
+    def add(self, segments: list[str], limit: RequestLimit, pattern: Pattern) -> None:
+        branch = self
+        for segment in segments:
+            if segment == ANY_SEGMENTS:
+                return branch.open_ended.append((limit, pattern))
+            branch = branch.branches.setdefault(segment, _Branch())
+        return branch.ending_here.append((limit, pattern))
+
+    def find(self, segments: list[str]) -> list[tuple[RequestLimit, Pattern]]:
+        found, reached = [], [self]
+        for segment in segments:
+            parents, reached = reached, []
+            for parent in parents:
+                found += parent.open_ended
+                if segment != ONE_SEGMENT and segment in parent.branches:
+                    reached.append(parent.branches[segment])
+                if ONE_SEGMENT in parent.branches:
+                    reached.append(parent.branches[ONE_SEGMENT])
+            if not reached:
+                break
+        for branch in reached:
+            found += branch.open_ended + branch.ending_here
+        return found
+
+
+class Routes:
+    def __init__(self, policy: Policy) -> None:
+        self._order = {name: index for index, name in enumerate(policy.limits)}
+        self._matches, self._excludes = _Branch(), _Branch()
+        for limit in policy.limits.values():
+            for pattern in limit.match:
+                self._matches.add([segment.casefold() for segment in pattern.segments], limit, pattern)
+            for pattern in limit.exclude:
+                self._excludes.add(list(pattern.segments), limit, pattern)
+        patterns = [pattern for limit in policy.limits.values() for pattern in (*limit.match, *limit.exclude)]
+        self._methods_matter = any(pattern.methods for pattern in patterns)
+        self._kept: OrderedDict[tuple[str, str, str, str], Route] = OrderedDict()
+
+    def of(self, request: Request) -> Route:
+        methods = request.method
+        if self._methods_matter and methods == "POST":
+            # Some frameworks let a POST pose as another method.
+            methods = ",".join(filter(None, [methods, *map(request.header, _OVERRIDE_HEADERS)]))
+        spelling = methods, request.path, request.encoded_path, request.mount
+        route = self._kept.get(spelling)
+        if route is None:
+            route = self.find(*spelling)
+            if len(methods) + len(request.path) <= _LONGEST_KEPT:
+                remember(self._kept, spelling, route, _ROUTES_KEPT)
+        return route
+
+    def find(self, method: str, path: str, encoded_path: str = "", mount: str = "") -> Route:
+        """`method` may be several, with commas. A pattern may be written with the mount or without it."""
+        methods = set(method.upper().replace(" ", "").split(","))
+        paths = [path, path.removeprefix(mount.rstrip("/")) or "/"] if mount else [path]
+        if encoded_path or _ODD.search(path):
+            spellings = [*paths, encoded_path, encoded_path.removeprefix(mount)] if encoded_path else paths
+            readings = [reading for spelling in dict.fromkeys(spellings) for reading in _readings(spelling)]
+            excluded = set()
+        else:
+            readings = [_segments(spelling.casefold()) for spelling in paths]
+            excluded = self._excluded(methods, paths)
+
+        names, parameters = set(), dict[str, str]()
+        for segments in readings:
+            for limit, pattern in self._matches.find(segments):
+                if limit.name not in excluded and not (pattern.methods and pattern.methods.isdisjoint(methods)):
+                    names.add(limit.name)
+                    for name, index in pattern.parameters:
+                        if name in limit.per:
+                            value = segments[index]
+                            parameters.setdefault(name, digest(value) if len(value) > MAX_PLAIN_BYTES else value)
+        return Route(tuple(sorted(names, key=self._order.__getitem__)), parameters)
+
+    def _excluded(self, methods: set[str], paths: list[str]) -> set[str]:
+        return {
+            limit.name
+            for path in paths
+            for limit, pattern in self._excludes.find(_segments(path))
+            if not pattern.methods or methods <= pattern.methods
+        }
+
+
+def _segments(path: str) -> list[str]:
+    return list(filter(None, path.split("/")))
+
+
+def _readings(path: str) -> Iterator[list[str]]:
+    """The most thoroughly cleaned comes first, and gives the values of any {segments}."""
+    if "://" in path and not path.startswith("/"):  # a request line may hold a whole URL
+        path = "/" + path.partition("://")[2].partition("/")[2]
+    decodings = [path]
+    while len(decodings) <= _MOST_DECODINGS and (decoded := unquote(decodings[-1])) != decodings[-1]:
+        decodings.append(decoded)
+    for spelling in reversed(decodings):
+        # Some servers take "\" for "/", and drop ";parameters", "#fragments" and stray white space.
+        lenient = re.split(r"[/\\]", re.split(r"[#\x00]", spelling, maxsplit=1)[0])
+        for split in ([part.partition(";")[0].strip() for part in lenient], spelling.split("/")):
+            segments = [unquote(segment).casefold() for segment in split]
+            literal = list(filter(None, segments))
+            yield _without_dots(literal)
+            yield list(filter(None, _without_dots(segments)))
+            yield literal
+
+
+def _without_dots(segments: list[str]) -> list[str]:
+    kept: list[str] = []
+    for segment in segments:
+        if segment == "..":
+            del kept[-1:]
+        elif segment != ".":
+            kept.append(segment)
+    return kept
