@@ -1,0 +1,105 @@
+"""The decision service: a proxy describes a request, and is told to let it in or what to answer instead.
+
+The description is `X-Forwarded-Method`, `X-Forwarded-Uri`, the policy's `forwarded_header` and the caller's
+own headers. Our path chooses the form of the answer, because a caller has no say in it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from urllib.parse import unquote
+
+from caudal.asgi import Receive, Scope, Send, send_response
+from caudal.errors import PolicyError
+from caudal.http.gate import VISIT, Gate
+from caudal.http.refusals import Response
+from caudal.http.request import AsgiRequest
+from caudal.limiter import Limiter
+from caudal.policy import Policy
+from caudal.policy.model import ConcurrencyLimit
+
+NGINX_PATH = "/nginx"
+
+_NO_BODY = ("content-length", "0")
+_CONTROLS_TO_SPACES = dict.fromkeys([*range(32), 127], " ")
+
+
+class DecisionService:
+    """An ASGI app for nginx `auth_request`, Caddy `forward_auth` and Traefik ForwardAuth."""
+
+    def __init__(self, limiter: Limiter) -> None:
+        policy = limiter.policy
+        _reject_what_cannot_be_enforced(policy)
+        self.gate = Gate(limiter)
+        self._untrusted = _complaint(403, "Only an address in trusted_proxies may ask for a decision.")
+        self._undescribed = _complaint(
+            400, f"The proxy must send x-forwarded-method, x-forwarded-uri and {policy.forwarded_header}."
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "lifespan":
+            await send_response(scope, send, await self._answer(scope, receive))
+
+    async def _answer(self, scope: Scope, receive: Receive) -> Response:
+        gate, request = self.gate, AsgiRequest(_as_described(scope), receive)
+        if not gate.callers.is_through_proxy(request):
+            return self._untrusted
+        if not (request.method and request.path and request.header(gate.policy.forwarded_header)):
+            return self._undescribed
+        visit = await gate.check_async(request)
+        del request.raw[VISIT]  # the visit holds the scope, and a cycle would wait for the collector
+        if not visit.refusal:
+            return Response(200, [_NO_BODY, *gate.headers(visit)], b"")
+        return _packed_for_nginx(visit.refusal) if scope["path"] == NGINX_PATH else visit.refusal
+
+
+def _as_described(scope: Scope) -> Scope:
+    """The scope that the application itself would get."""
+    headers = dict(scope["headers"])
+    path, _, query = headers.get(b"x-forwarded-uri", b"").partition(b"?")
+    return {
+        **scope,
+        "method": headers.get(b"x-forwarded-method", b"").decode("latin-1"),
+        "path": unquote(path.decode(errors="replace")),
+        "raw_path": path,
+        "query_string": query,
+        "root_path": "",
+    }
+
+
+def _packed_for_nginx(refusal: Response) -> Response:
+    """`auth_request` drops the body and turns a 429 into a 500, so both travel in the headers of a 403."""
+    body = refusal.body.decode(errors="replace").translate(_CONTROLS_TO_SPACES).strip()
+    headers = [header for header in refusal.headers if header[0] != "content-length"]
+    return Response(403, [_NO_BODY, *headers, ("caudal-status", str(refusal.status)), ("caudal-body", body)], b"")
+
+
+def _complaint(status: int, message: str) -> Response:
+    body = f"{message}\n".encode()
+    return Response(status, [("content-type", "text/plain"), ("content-length", str(len(body)))], body)
+
+
+def _reject_what_cannot_be_enforced(policy: Policy) -> None:
+    for key in _keys_that_need_more_than_a_request(policy):
+        raise PolicyError(
+            f"{policy.source}: {key}: cannot be enforced by the decision service, which sees no connections and "
+            "never hears how a request ends. Use `caudal serve --upstream`, or remove it."
+        )
+    if not policy.trusted_proxies:
+        raise PolicyError(
+            f"{policy.source}: trusted_proxies: is empty, so no proxy may ask for a decision. "
+            'List your proxy\'s address, as in trusted_proxies = ["127.0.0.1"].'
+        )
+
+
+def _keys_that_need_more_than_a_request(policy: Policy) -> Iterator[str]:
+    for limit in policy.limits.values():
+        if not limit.match:  # the application charges it by name
+            continue
+        if isinstance(limit, ConcurrencyLimit):
+            yield f"limits.{limit.name}.concurrent"
+        elif limit.count_statuses:
+            yield f"limits.{limit.name}.count_statuses"
+    for key in ("connections", "connection_rate", "error_rate"):
+        if getattr(policy.guard, key, None):
+            yield f"guard.{key}"
