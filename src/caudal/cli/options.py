@@ -1,0 +1,83 @@
+"""What commands share: their options, and the way from those to a policy, a limiter and a subject.
+
+Any word on the command line may be an API key in the wrong place, so complaints here never repeat one.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from caudal.errors import CallError, StoreFault
+
+if TYPE_CHECKING:
+    from caudal.limiter import Limiter
+    from caudal.policy import Policy
+
+PolicyOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--policy", envvar="CAUDAL_POLICY", metavar="FILE", help="The policy.", show_default="caudal.toml"
+    ),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, for a program to read.")]
+SubjectArgument = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="DIMENSION=VALUE...", help="Who, like client=acme or ip=203.0.113.9."),
+]
+
+
+def policy_path(policy: Path | None) -> Path:
+    return policy or Path("caudal.toml")
+
+
+def load_policy(policy: Path | None) -> Policy:
+    from caudal.policy import Policy
+
+    return Policy.load(policy_path(policy))
+
+
+@contextmanager
+def live_limiter(policy: Path | None) -> Iterator[Limiter]:
+    """A limiter on the store that the application uses. The audit trail credits its changes to this user."""
+    from caudal.limiter import Limiter
+    from caudal.limiter.opening import MEMORY, locate
+    from caudal.limiter.records import acting_from
+
+    loaded = load_policy(policy)
+    if locate(loaded, None).lower() == MEMORY:
+        raise StoreFault(f"No other process can reach a {MEMORY} store. Set `store` to a folder or a Redis URL.")
+    user = os.environ.get("SUDO_USER") or os.environ.get("USER") or f"uid {os.getuid()}"
+    with Limiter(loaded) as limiter, acting_from(f"cli {user}@{os.uname().nodename}"):
+        yield limiter
+
+
+def parse_subject(words: Sequence[str] | None, policy: Policy) -> dict[str, str]:
+    """The subject as it is counted and shown: an API key becomes its digest."""
+    from caudal.engine.subjects import Subjects
+
+    pairs = parse_pairs(words, "a subject as DIMENSION=VALUE, like client=acme")
+    return Subjects(policy).canonical(pairs)
+
+
+def parse_pairs(words: Sequence[str] | None, form: str) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for word in words or ():
+        name, _, value = word.partition("=")
+        if not name or not value.strip("="):
+            raise CallError(f"Write {form}.")
+        if name in pairs:
+            raise CallError(f"{name}= is given twice. Keep one.")
+        pairs[name] = value
+    return pairs
+
+
+def parse_name(word: str, what: str) -> str:
+    if "=" in word:
+        raise CallError(f"Name the {what} first, and the subject after it.")
+    return word
