@@ -1,12 +1,30 @@
+import os
 import uuid
 
 import pytest
 
 from caudal import Limiter, Policy
 from caudal.testing import ManualClock
+from tests.support.redis_servers import RedisServer
 
 # 2027-01-15 08:00:00 UTC, a Friday.
 START = 1_800_000_000
+
+
+def _fail_if_skipped_under_ci(report):
+    if report.skipped and os.environ.get("CI") and not hasattr(report, "wasxfail"):
+        report.outcome, report.longrepr = "failed", f"Nothing may be skipped under CI. {report.longrepr[-1]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return _fail_if_skipped_under_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return _fail_if_skipped_under_ci((yield))
 
 
 @pytest.fixture(autouse=True)
@@ -20,10 +38,20 @@ def clock():
     return ManualClock(START)
 
 
-@pytest.fixture(params=["embedded"])
+@pytest.fixture(scope="session")
+def shared_redis():
+    with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture(params=["embedded", "redis"])
 def store(request, tmp_path):
     """Where to keep things, as `store=` or CAUDAL_STORE takes it. A test that asks for it runs on each store."""
-    return str(tmp_path / "store")
+    if request.param == "embedded":
+        return str(tmp_path / "store")
+    server = request.getfixturevalue("shared_redis")
+    server.client.flushall()
+    return server.url
 
 
 @pytest.fixture

@@ -1,0 +1,67 @@
+"""Async calls. One thread does their I/O, and takes all who are waiting on each trip.
+
+So nothing blocks an event loop, not even DNS or TLS; a stalled loop cannot pass for a stalled Redis;
+a cancelled caller cancels nobody else; and no connection is tied to a loop that may close.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+
+from caudal.engine.steps import Batch, Outcome
+from caudal.stores.redis.background import Background, PerProcess
+from caudal.stores.redis.script import Result
+
+BATCHES_PER_TRIP = 1024
+_IDLE_S = 1.0
+
+_Answer = tuple[asyncio.Future[Outcome], Result]
+
+
+class Batcher(PerProcess):
+    def __init__(self, apply_all: Callable[[Sequence[Batch]], list[Result]]) -> None:
+        self._apply_all = apply_all
+        self._thread = Background("caudal-redis")
+        super().__init__()
+
+    def _start_afresh(self) -> None:
+        self._waiting: SimpleQueue[tuple[Batch, asyncio.Future[Outcome]]] = SimpleQueue()
+
+    def submit(self, batch: Batch) -> asyncio.Future[Outcome]:
+        future: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+        self._waiting.put((batch, future))
+        self._thread.keep_running(self._make_trip)
+        return future
+
+    def _make_trip(self) -> bool:
+        try:
+            calls = [self._waiting.get(timeout=_IDLE_S)]
+        except Empty:
+            return False
+        calls += [self._waiting.get() for _ in range(min(self._waiting.qsize(), BATCHES_PER_TRIP - 1))]
+        batches, futures = zip(*calls, strict=True)
+        try:
+            results = self._apply_all(batches)
+        except Exception as error:  # or its callers would wait for ever
+            results = [error] * len(batches)
+        by_loop: defaultdict[asyncio.AbstractEventLoop, list[_Answer]] = defaultdict(list)
+        for answer in zip(futures, results, strict=True):
+            by_loop[answer[0].get_loop()].append(answer)
+        for loop, answers in by_loop.items():
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(_deliver, answers)
+        return True
+
+
+def _deliver(answers: list[_Answer]) -> None:
+    for future, result in answers:
+        if future.done():  # cancelled
+            continue
+        if isinstance(result, Outcome):
+            future.set_result(result)
+        else:
+            future.set_exception(result)
