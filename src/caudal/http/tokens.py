@@ -55,7 +55,7 @@ class TokenReader:
         scheme, _, token = credentials.strip().replace("\t", " ").partition(" ")
         if scheme.lower() not in ("bearer", "dpop") or len(token) > MAX_TOKEN_LENGTH:
             return None
-        how, token, keys = self._how, token.strip(), self._key_set and self._key_set.keys
+        how, token, keys = self._how, token.strip(), self._key_set.keys if self._key_set else None
         try:
             key = self._secret if keys is None else keys[jwt.get_unverified_header(token).get("kid")].key
             claims = jwt.decode(
