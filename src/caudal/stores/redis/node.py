@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from hiredis import pack_command
 from redis import exceptions
 from redis.connection import Connection, SSLConnection, UnixDomainSocketConnection
 
@@ -91,8 +92,7 @@ class Node(PerProcess):
         replies: list[Any] = []
         try:
             connection = self._connection()
-            for command in commands:
-                connection.send_command(*command, check_health=False)
+            connection.send_packed_command([b"".join(map(pack_command, commands))], check_health=False)
             for _ in commands:
                 try:
                     replies.append(connection.read_response())

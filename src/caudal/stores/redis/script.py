@@ -26,7 +26,7 @@ from caudal.policy import units
 from caudal.stores import ClockNs
 from caudal.stores.redis.keyspace import COUNTER, RECORD, SLOTS, Keyspace
 
-Command = Sequence[bytes | str | int]
+Command = tuple[bytes | str | int, ...]
 Result = Outcome | Exception
 
 # Redis does nothing else while a script runs.

@@ -122,14 +122,13 @@ class RedisStore:
     def _scan(self, kind: bytes, prefix: bytes, read: str, *arguments: str) -> Iterator[tuple[bytes, Any]]:
         """Each key, with what the command `read` says of it, unless that is nothing."""
         server, pattern = self._server, self._keyspace.pattern(kind, prefix)
-        seen: set[bytes] = set()  # SCAN may repeat itself
         for node in server.primaries(afresh=True):
-            cursor = None
+            cursor, last_page = None, set[bytes]()
             while cursor != b"0":
                 (page,) = server.send(node, [("SCAN", cursor or 0, "MATCH", pattern, "COUNT", _KEYS_PER_SCAN)])
                 cursor, names = node.checked(page)
-                names = list(set(names) - seen)
-                seen.update(names)
+                # When its table shrinks, SCAN goes back over a little of what it has just given.
+                names, last_page = list(set(names) - last_page), set(names)
                 replies = server.send(node, [(read, name, *arguments) for name in names])
                 for name, reply in zip(names, replies, strict=True):
                     if node.checked(reply):
