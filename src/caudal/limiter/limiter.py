@@ -56,6 +56,7 @@ class Limiter:
         self.store: Store = open_store(locate(policy, store), policy, clock)
         self.admission = Admission(planner, self.store)
         self.jobs = JobDesk(self.admission)
+        self.closers: list[Callable[[], object]] = []  # called by `close`, while the stores are still open
         if isinstance(clock, ManualClock):
             clock.watch(self.admission.keeper.renew)
         if on_refusal:
@@ -160,6 +161,8 @@ class Limiter:
 
     def close(self) -> None:
         """Release held slots and close the store. A program that just ends need not call this."""
+        for closer in self.closers:
+            closer()
         self.admission.keeper.close()
         self.store.close()
         if host_store := vars(self).get("host_store"):
