@@ -23,7 +23,7 @@ _CHUNK = 256
 class Checkpointer:
     """Saves soon after a long quota changes, off the caller's thread. While none does, it has no thread."""
 
-    def __init__(self, databases: Callable[[], tuple[Database, Database]]) -> None:
+    def __init__(self, databases: Callable[[], tuple[Database, Database, object]]) -> None:
         self._databases = databases
         self._timer: threading.Timer | None = None
         self._saving: threading.Thread | None = None
@@ -50,7 +50,7 @@ class Checkpointer:
         self._saving, self._timer = threading.current_thread(), None
         _unsaved.discard(self)
         try:
-            _save_marked(*self._databases())
+            _save_marked(*self._databases()[:2])
         except (lmdb.Error, OSError) as error:
             logger.error("Long quotas were not checkpointed: %s. Check the disk under CAUDAL_STORE.", error)
 
@@ -60,7 +60,7 @@ def _save_marked(records: Database, counters: Database) -> None:
     start = CHECKPOINT
     while True:
         # The record lock comes first, so that an older copy can never overwrite a newer one.
-        with records.write() as durable:
+        with records.in_use, records.write() as durable:
             with counters.read() as hot:
                 marks = [mark for mark, _ in islice(entries_from(hot, start, CHECKPOINT), _CHUNK)]
                 states = [hot.get(mark.removeprefix(CHECKPOINT)) for mark in marks]
@@ -69,7 +69,7 @@ def _save_marked(records: Database, counters: Database) -> None:
                     durable.delete(mark)
                 else:
                     durable.put(mark, encode_record(state, counter_expiry_us(state) + LINGER_US))
-        with counters.write() as hot:
+        with counters.in_use, counters.write() as hot:
             for mark, state in zip(marks, states, strict=True):
                 if hot.get(mark.removeprefix(CHECKPOINT)) == state:
                     hot.delete(mark)

@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from itertools import islice, takewhile
 from pathlib import Path
+from threading import RLock
 from typing import TypeAlias
 
 import lmdb
@@ -29,8 +30,9 @@ class Database:
     read: Begin
     write: Begin
 
-    def __init__(self, path: Path, map_bytes: int, *, synced: bool) -> None:
+    def __init__(self, path: Path, map_bytes: int, in_use: RLock, *, synced: bool) -> None:
         self.path = path
+        self.in_use = in_use  # held around any transaction but a decision's
         self.lock_path = lock_path(path)
         self.writes_through_map = LMDB_LOCKS_RECOVER and not synced
         if LMDB_LOCKS_RECOVER:
@@ -54,11 +56,15 @@ class Database:
         else:
             self.read = self.write = partial(_write_under_file_lock, env, self.lock_path)
 
+    def last_commit(self, reading: Transaction) -> int:
+        """The number of the commit that a `read` sees. A writer's own number is one more."""
+        return reading.id() - (self.read is self.write)
+
     def scan(self, prefix: bytes) -> Iterator[tuple[bytes, bytes]]:
         """In short transactions, so that decisions go on meanwhile."""
         start = prefix or FIRST_ENGINE_KEY
         while True:
-            with self.read() as transaction:
+            with self.in_use, self.read() as transaction:
                 chunk = list(islice(entries_from(transaction, start, prefix), _SCAN_CHUNK))
             yield from chunk
             if len(chunk) < _SCAN_CHUNK:

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import os
 import resource
-import subprocess
 import sys
 import threading
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakValueDictionary
@@ -20,6 +20,7 @@ import lmdb
 
 from caudal.errors import StoreFault
 from caudal.stores.embedded import checkpoints
+from caudal.stores.embedded.cache import RecordCache
 from caudal.stores.embedded.database import Database, allocate, file_lock, lock_path
 from caudal.stores.embedded.layout import BOOT_KEY, FORMAT, FORMAT_KEY
 
@@ -32,6 +33,7 @@ _RECORD_MAP_BYTES = 32 << 30
 class Databases(NamedTuple):
     records: Database
     counters: Database
+    cache: RecordCache
 
 
 class Files:
@@ -41,6 +43,9 @@ class Files:
         self.folder = folder
         self.databases: Databases | None = None  # None until opened, and again after a fork
         self.users = 0
+        # A child that is forked in the middle of a transaction could never close its copy of the handle,
+        # so each transaction holds one of these. They are two so that no decision waits for a disk.
+        self.deciding, self.in_use = threading.RLock(), threading.RLock()
 
     @staticmethod
     def at(folder: Path) -> Files:
@@ -56,9 +61,12 @@ class Files:
             if self.databases is None:
                 with file_lock(self.folder / "open.lock"):
                     (self.folder / ".gitignore").write_text("*\n")
-                    records = _open_records(self.folder / "records.mdb")
+                    records = _open_records(self.folder / "records.mdb", self.in_use)
                     try:
-                        self.databases = Databases(records, _open_counters(self.folder / "counters.mdb", records))
+                        cache = RecordCache(records, self.folder / "last-write")
+                        self.databases = Databases(
+                            records, _open_counters(self.folder / "counters.mdb", records), cache
+                        )
                     finally:
                         if self.databases is None:
                             records.env.close()
@@ -72,21 +80,24 @@ class Files:
 
     def close(self) -> None:
         databases, self.databases = self.databases, None
-        for database in databases or ():
-            database.env.close()
+        if databases:
+            with self.in_use, self.deciding:
+                databases.records.env.close()
+                databases.counters.env.close()
 
 
 def boot_id() -> bytes:
     if sys.platform == "linux":
         return Path("/proc/sys/kernel/random/boot_id").read_bytes()
     name = "kern.bootsessionuuid" if sys.platform == "darwin" else "kern.boot_id"
-    return subprocess.check_output(["/usr/sbin/sysctl" if sys.platform == "darwin" else "sysctl", "-b", name])
+    with os.popen(f"PATH=/usr/sbin:/sbin sysctl -n {name}") as output:
+        return output.read().encode()
 
 
-def _open_records(path: Path) -> Database:
+def _open_records(path: Path, in_use: threading.RLock) -> Database:
     address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
     map_bytes = _RECORD_MAP_BYTES if address_space == resource.RLIM_INFINITY else address_space // 8
-    records = Database(path, map_bytes, synced=True)
+    records = Database(path, map_bytes, in_use, synced=True)
     records.env.reader_check()
     with records.write() as transaction:
         transaction.put(FORMAT_KEY, FORMAT, overwrite=False)
@@ -106,14 +117,14 @@ def _open_counters(path: Path, records: Database) -> Database:
         trusted = transaction.get(BOOT_KEY) == boot
     if trusted:
         with suppress(lmdb.InvalidError, lmdb.VersionMismatchError, lmdb.CorruptedError):
-            counters = _map_counters(path)
+            counters = _map_counters(path, records)
             with counters.read() as transaction:
                 if transaction.get(BOOT_KEY) == boot:
                     return counters
             counters.env.close()
     path.unlink(missing_ok=True)
     lock_path(path).unlink(missing_ok=True)
-    counters = _map_counters(path, spare_bytes=checkpoints.size(records))
+    counters = _map_counters(path, records, spare_bytes=checkpoints.size(records))
     checkpoints.restore(records, counters)
     # Marked last, so that a rebuild which is cut short starts again.
     for database in (counters, records):
@@ -122,8 +133,8 @@ def _open_counters(path: Path, records: Database) -> Database:
     return counters
 
 
-def _map_counters(path: Path, spare_bytes: int = 0) -> Database:
-    counters = Database(path, COUNTER_MAP_BYTES, synced=False)
+def _map_counters(path: Path, records: Database, spare_bytes: int = 0) -> Database:
+    counters = Database(path, COUNTER_MAP_BYTES, records.in_use, synced=False)
     if counters.writes_through_map:
         try:
             allocate(path, min(HEADROOM_BYTES + 3 * spare_bytes, COUNTER_MAP_BYTES))
@@ -138,16 +149,26 @@ class _Registry:
         self.lock = threading.RLock()
         self.files: WeakValueDictionary[tuple[int, int], Files] = WeakValueDictionary()
 
-    def forget_parents_handles(self) -> None:
-        for files in self.files.values():
-            files.close()
-        self.lock = threading.RLock()
+    def before_fork(self) -> None:
+        self.lock.acquire()
+        self._forking = list(self.files.values())
+        for files in self._forking:
+            files.in_use.acquire()
+            files.deciding.acquire()
+
+    def after_fork(self, in_child: bool) -> None:
+        while self._forking:
+            files = self._forking.pop()
+            files.deciding.release()
+            files.in_use.release()
+            if in_child:
+                files.close()
+        self.lock.release()
 
 
 _registry = _Registry()
-# The lock is held across a fork, so that a child never inherits a half-opened file.
 os.register_at_fork(
-    before=lambda: _registry.lock.acquire(),
-    after_in_parent=lambda: _registry.lock.release(),
-    after_in_child=_registry.forget_parents_handles,
+    before=_registry.before_fork,
+    after_in_parent=partial(_registry.after_fork, in_child=False),
+    after_in_child=partial(_registry.after_fork, in_child=True),
 )

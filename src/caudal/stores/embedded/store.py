@@ -12,7 +12,7 @@ import tempfile
 import time
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from sys import getswitchinterval, setswitchinterval
@@ -65,73 +65,90 @@ class EmbeddedStore:
         return store
 
     def apply(self, batch: Batch) -> Outcome:
+        files = self._files
         try:
-            records, counters = self._files.databases or self._files.open()
+            databases = files.databases or files.open()
             if (batch.writes or batch.leases) and _changes_records(batch):
-                records.env.reader_check()  # a killed reader would pin old pages for ever
-                begin = records.write
-            else:
-                begin = records.read
-            with begin() as durable:
-                now_us = self._clock_ns() // 1000
-                for key, expected, until_us in batch.checks:
-                    stored = durable.get(key)
-                    if (stored and live_record(stored, now_us)) != expected or now_us >= until_us:
-                        return Outcome(now_us, False, [], [], _found(durable, batch, now_us))
-                usual_switch_s = getswitchinterval()
-                setswitchinterval(_HURRIED_SWITCH_S)
-                try:
-                    with counters.write() as hot:
-                        outcome = self._charge(batch, counters, hot, durable, now_us)
-                finally:
-                    if usual_switch_s > 2 * _HURRIED_SWITCH_S:  # or another thread is in here, and will
-                        setswitchinterval(usual_switch_s)
-                if batch.writes and outcome.allowed and not batch.dry_run:
-                    _write(durable, batch, now_us)
-                return outcome
+                return self._apply_with_records(batch, databases)
+            with files.deciding:
+                cache = databases.cache
+                if cache.read_at < cache.last_write[0]:
+                    cache.forget()
+                return self._apply(batch, databases.counters, cache, None)
         except (lmdb.Error, OSError) as error:
             raise self._fault(error) from error
 
     async def apply_async(self, batch: Batch) -> Outcome:
         if (batch.writes or batch.leases) and _changes_records(batch):
-            import asyncio  # a fifth of the start-up time of programs that never need it
+            import asyncio  # slow to load, for programs that never need it
 
             return await asyncio.to_thread(self.apply, batch)
         return self.apply(batch)
 
-    def _charge(
-        self, batch: Batch, counters: Database, hot: Transaction, durable: Transaction, now_us: int
-    ) -> Outcome:
-        allowed, rooms, taken = True, [], []
-        for key, operation, amount in batch.charges:
-            stored = hot.get(key)
-            if stored is None and not batch.dry_run:
-                self._upkeep.before_new_key(counters, hot, now_us)
-                if self._upkeep.full:
-                    key = overflow_key(key)
-                    stored = hot.get(key)
-            before = decode_state(stored) if stored else None
-            room, after = operation.take(before, now_us, amount)
-            if room < amount:
-                allowed = allowed and operation.shadow
-                after = operation.refuse(before, now_us, amount)
-            rooms.append(room)
-            taken.append((key, before, after, room < amount, operation.durable))
-        if batch.leases:
-            allowed = self._lease(batch, counters, hot, durable, now_us, rooms, allowed)
+    def _apply_with_records(self, batch: Batch, databases: Databases) -> Outcome:
+        records = databases.records
+        with records.in_use, records.write() as durable:
+            records.env.reader_check()  # a killed reader would pin old pages for ever
+            checked = {key: durable.get(key) for key, _, _ in batch.checks}
+            outcome = self._apply(batch, databases.counters, checked, durable)
+            if batch.writes and outcome.allowed and not batch.dry_run:
+                _write(durable, batch, outcome.now_us)
+                databases.cache.announce(durable)
+            return outcome
 
-        states = []
-        for key, state, after, refused, long_lived in taken:
-            if (allowed or refused) and after is not state and not batch.dry_run:
-                state = after
-                if state:
-                    hot.put(key, encode_state(state))
-                else:
-                    hot.delete(key)
-                if long_lived and not self._temporary:
-                    self._checkpointer.mark(hot, key)
-            states.append(state)
+    def _apply(
+        self, batch: Batch, counters: Database, records: Mapping[bytes, bytes | None], durable: Transaction | None
+    ) -> Outcome:
+        now_us = self._clock_ns() // 1000
+        for key, expected, until_us in batch.checks:
+            stored = records[key]
+            if (stored and live_record(stored, now_us)) != expected or now_us >= until_us:
+                found = [live_record(records[key] or b"", now_us) for key, _, _ in batch.checks]
+                return Outcome(now_us, False, [], [], found)
+
+        state: State | None
+        usual_switch_s = getswitchinterval()
+        setswitchinterval(_HURRIED_SWITCH_S)
+        try:
+            with counters.write() as hot:
+                allowed, rooms, taken = True, [], []
+                for key, operation, amount in batch.charges:
+                    if stored := hot.get(key):
+                        state = decode_state(stored)
+                    else:
+                        key, state = self._new_counter(key, batch, counters, hot, now_us)
+                    room, after = operation.take(state, now_us, amount)
+                    if room < amount:
+                        allowed = allowed and operation.shadow
+                        after = operation.refuse(state, now_us, amount)
+                    rooms.append(room)
+                    taken.append((key, state, after, room < amount, operation.durable))
+                if batch.leases:
+                    allowed = self._lease(batch, counters, hot, durable or hot, now_us, rooms, allowed)
+
+                states = []
+                for key, state, after, refused, long_lived in taken:
+                    if (allowed or refused) and after is not state and not batch.dry_run:
+                        if state := after:
+                            hot.put(key, encode_state(state))
+                        else:
+                            hot.delete(key)
+                        if long_lived and not self._temporary:
+                            self._checkpointer.mark(hot, key)
+                    states.append(state)
+        finally:
+            if usual_switch_s > _HURRIED_SWITCH_S * 2:  # else another thread is in here too, and restores it
+                setswitchinterval(usual_switch_s)
         return Outcome(now_us, allowed, rooms, states)
+
+    def _new_counter(
+        self, key: bytes, batch: Batch, counters: Database, hot: Transaction, now_us: int
+    ) -> tuple[bytes, State | None]:
+        """Where to count a caller who has no counter, and what is there."""
+        if batch.dry_run or self._upkeep.has_room_for_key(counters, hot, now_us):
+            return key, None
+        stored = hot.get(key := overflow_key(key))
+        return key, decode_state(stored) if stored else None
 
     def _lease(
         self,
@@ -154,7 +171,7 @@ class EmbeddedStore:
                 allowed = False
         for transaction, lease in fitting if allowed and not batch.dry_run else ():
             if lease.action is LeaseAction.ACQUIRE:
-                self._upkeep.before_new_key(counters, hot, now_us)
+                self._upkeep.has_room_for_key(counters, hot, now_us)
             leases.apply(transaction, lease, now_us)
         return allowed
 
@@ -169,7 +186,9 @@ class EmbeddedStore:
     def scan_leases(self, prefix: bytes) -> Iterator[tuple[bytes, int]]:
         now_us = self._clock_ns() // 1000
         with self._faults():
-            entries = (key for database in self._databases() for key, _ in database.scan(LEASE_DEADLINE + prefix))
+            entries = (
+                key for database in self._databases()[:2] for key, _ in database.scan(LEASE_DEADLINE + prefix)
+            )
             yield from Counter(leases.set_key(key) for key in entries if now_us < leases.deadline_us(key)).items()
 
     def scan_records(self, prefix: bytes) -> Iterator[Write]:
@@ -181,7 +200,9 @@ class EmbeddedStore:
 
     def inspect(self) -> list[Finding]:
         with self._faults():
-            pages = self._databases().counters.env.stat()
+            counters = self._databases().counters
+            with counters.in_use, counters.read() as hot:
+                pages = hot.stat()
         share = (pages["branch_pages"] + pages["leaf_pages"]) * pages["psize"] / CAPACITY_BYTES
         message = f"Embedded store at {self._folder}, format {FORMAT.decode()}, counters {share:.0%} full."
         return [Finding("ok" if share < 0.9 else "warning", message)]
@@ -213,10 +234,6 @@ class EmbeddedStore:
 
 def _changes_records(batch: Batch) -> bool:
     return bool(batch.writes) or any(lease.durable for lease in batch.leases)
-
-
-def _found(durable: Transaction, batch: Batch, now_us: int) -> list[bytes | None]:
-    return [live_record(durable.get(key, b""), now_us) for key, _, _ in batch.checks]
 
 
 def _write(durable: Transaction, batch: Batch, now_us: int) -> None:

@@ -33,10 +33,11 @@ class CounterUpkeep:
         self._keys_until_sweep = 0  # so that even a process that adds one key does its share
         self._allocated_bytes = 0
 
-    def before_new_key(self, counters: Database, transaction: Transaction, now_us: int) -> None:
+    def has_room_for_key(self, counters: Database, transaction: Transaction, now_us: int) -> bool:
+        """Call it for each key that is added."""
         self._keys_until_sweep -= 1
         if self._keys_until_sweep > 0:
-            return
+            return not self.full
         self._keys_until_sweep = _KEYS_PER_SWEEP
         cutoff_us = now_us if self.full else now_us - LINGER_US
         _sweep(transaction, LEASE_DEADLINE, counter_expiry_us, cutoff_us, _KEYS_PER_SWEEP * _LOOKS_PER_KEY)
@@ -48,6 +49,7 @@ class CounterUpkeep:
                 counters.path,
             )
         self.full = full
+        return not full
 
     def _make_room(self, counters: Database, transaction: Transaction) -> bool:
         pages = transaction.stat()
