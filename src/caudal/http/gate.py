@@ -8,7 +8,7 @@ gate.leave(visit)              however the request ends, if visit.holds_slots
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Collection, Iterator, Mapping
 from inspect import iscoroutinefunction
 from typing import Any
 
@@ -19,14 +19,16 @@ from caudal.errors import CallError, PolicyError, StoreUnavailable
 from caudal.http.callers import Address, Callers
 from caudal.http.guard import Guard, Trip
 from caudal.http.headers import Headers, limit_headers
-from caudal.http.identity import SeenKeys, readers_for
+from caudal.http.identity import Reader, SeenKeys, readers_for
 from caudal.http.refusals import Refusals, Response
 from caudal.http.request import Request
 from caudal.http.routes import Routes
 from caudal.limiter import Limiter
 from caudal.limiter.admission import settlement
+from caudal.limiter.jobs import start_listener
 from caudal.limiter.programs import Program, run, run_async
-from caudal.policy.model import BAN, IP, NEW_KEYS, ApiKeyIdentity, RateLimit
+from caudal.policy import Policy
+from caudal.policy.model import BAN, IP, NEW_KEYS, ApiKeyIdentity, JobKind, RateLimit
 
 VISIT = "caudal.visit"  # where the scope or environ keeps it
 
@@ -46,9 +48,16 @@ class Visit:
         self.holds_slots = False
         self.named = False  # by a credential or by the application, not just by its address
 
+    def note_job(self, started: Decision) -> None:
+        """Only the latest is kept, as a handler may start any number."""
+        others = [earlier for earlier in self.decisions if not isinstance(earlier.plan.items[-1].rule, JobKind)]
+        self.decisions = [*others, started]
+
 
 class Gate:
-    def __init__(self, limiter: Limiter, *, can_await: bool = True) -> None:
+    def __init__(
+        self, limiter: Limiter, *, can_await: bool = True, default_readers: Mapping[str, Reader] | None = None
+    ) -> None:
         self.limiter = limiter
         self.policy = policy = limiter.policy
         self.callers = Callers(policy)
@@ -56,7 +65,7 @@ class Gate:
         self.refusals = Refusals(policy, limiter.renderer)
         self.guard = Guard(limiter, policy.guard) if policy.guard else None
         self._admission = limiter.admission
-        self._readers = readers_for(limiter, self.callers)
+        self._readers = {**(default_readers or {}), **readers_for(limiter, self.callers)}
         self._seen_keys = SeenKeys(limiter)
         self._counts_errors = bool(self.guard and self.guard.counts_errors)
         self._by_status = {
@@ -143,14 +152,25 @@ class Gate:
     def has_seen(self, raw_request: Mapping[str, Any]) -> bool:
         """Whether this policy has met the request already, further out, so that nothing is charged twice."""
         earlier: Visit | None = raw_request.get(VISIT)
-        if earlier is None:
-            return False
-        same_file = self.policy.path is not None and earlier.gate.policy.path == self.policy.path
-        return same_file or earlier.gate.limiter is self.limiter
+        return earlier is not None and earlier.gate.enforces(self.limiter)
+
+    def enforces(self, limiter: Limiter) -> bool:
+        return limiter is self.limiter or (
+            self.policy.path is not None and self.policy.path == limiter.policy.path
+        )
+
+    def waives(self, visit: Visit) -> bool:
+        """Whether no limit applies to this request, however it is named."""
+        request = visit.request
+        return visit.address.exempt or (
+            request.method == "OPTIONS" and _is_preflight(request, self._credential_headers)
+        )
 
     def _arrive(self, request: Request) -> tuple[Visit, tuple[str, ...], Mapping[str, str]]:
         address = self.callers.address(request)
         visit = request.raw[VISIT] = Visit(self, request, address, self._counts_errors and not address.exempt)
+        if self.policy.jobs:
+            start_listener.set(None if address.exempt else visit.note_job)
         if address.exempt:
             return visit, (), {}
         if self.guard and (trip := self.guard.on_request(address.counted)):
@@ -226,19 +246,23 @@ class Gate:
 
     def _reject_what_cannot_be_enforced(self, can_await: bool) -> None:
         source = self.policy.source
-        for limit in self.policy.limits.values():
-            for pattern in limit.match:
-                for dimension in set(limit.per) - {IP, *self._readers, *dict(pattern.parameters)}:
-                    raise PolicyError(
-                        f'{source}: limits.{limit.name}.per: "{dimension}" cannot be read from a request to '
-                        f'"{pattern.text}". Add it under [identity], pass identity={{"{dimension}": ...}}, '
-                        f"or put {{{dimension}}} in the pattern."
-                    )
+        for problem in unreadable_dimensions(self.policy, self._readers):
+            raise PolicyError(f"{source}: {problem}")
         for dimension, reader in self._readers.items():
             if not can_await and iscoroutinefunction(reader):
                 raise PolicyError(
                     f'{source}: identity= for "{dimension}" is async, which WSGI cannot run. Use `def`.'
                 )
+
+
+def unreadable_dimensions(policy: Policy, readable: Collection[str]) -> Iterator[str]:
+    for limit in policy.limits.values():
+        for dimension, pattern in limit.beyond_the_path({IP, *readable}).items():
+            yield (
+                f'limits.{limit.name}.per: "{dimension}" cannot be read from a request to "{pattern.text}". '
+                f'Add it under [identity], pass identity={{"{dimension}": ...}}, '
+                f"or put {{{dimension}}} in the pattern."
+            )
 
 
 def _is_preflight(request: Request, credential_headers: list[str]) -> bool:

@@ -6,7 +6,8 @@ import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, ClassVar, Protocol, Self
+from weakref import WeakSet
 
 from caudal.engine.decision import Decision, Refused
 from caudal.engine.planner import Cost, Planner
@@ -26,6 +27,21 @@ from caudal.policy.model import IP
 from caudal.stores import Store
 from caudal.stores.embedded import EmbeddedStore
 
+# A store is opened with these, so they cannot change under a running limiter.
+_FIXED_AT_START = {
+    "store": "store",
+    "namespace": "namespace",
+    "store_timeout": "store_timeout_us",
+    "on_store_failure": "on_store_failure",
+}
+
+
+class Follower(Protocol):
+    """Something built from a limiter's policy."""
+
+    def follow_policy(self) -> None:
+        """Build it again, or raise if the new policy will not do."""
+
 
 class Limiter:
     """Enforces one policy. Make one and share it: it is safe across threads, tasks and forks.
@@ -35,6 +51,8 @@ class Limiter:
     `on_refusal` is called with each refused `Decision`.
     `renderer` turns a `caudal.Refusal` into the content type and body to send.
     """
+
+    in_this_process: ClassVar[WeakSet[Limiter]] = WeakSet()  # how `caudal serve --app` finds the app's own
 
     def __init__(
         self,
@@ -56,6 +74,8 @@ class Limiter:
         self.store: Store = open_store(locate(policy, store), policy, clock)
         self.admission = Admission(planner, self.store)
         self.jobs = JobDesk(self.admission)
+        self.followers: WeakSet[Follower] = WeakSet()
+        Limiter.in_this_process.add(self)
         self.closers: list[Callable[[], object]] = []  # called by `close`, while the stores are still open
         if isinstance(clock, ManualClock):
             clock.watch(self.admission.keeper.renew)
@@ -159,6 +179,18 @@ class Limiter:
         """Call `watcher` with every `Decision`, on the caller's thread. It must be quick."""
         self.admission.watchers += (watcher,)
 
+    def reload(self, policy: Policy) -> None:
+        """Enforce this policy from now on, with the usage so far. If this raises, the old one stays."""
+        for key, attribute in _FIXED_AT_START.items():
+            if getattr(policy, attribute) != getattr(self.policy, attribute):
+                raise PolicyError(f"{policy.source}: {key}: cannot change while running. Restart to change it.")
+        old, new = self.admission.planner, self._planner_for(policy)
+        try:
+            self._plan_with(new)
+        except Exception:
+            self._plan_with(old)
+            raise
+
     def close(self) -> None:
         """Release held slots and close the store. A program that just ends need not call this."""
         for closer in self.closers:
@@ -173,6 +205,11 @@ class Limiter:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _plan_with(self, planner: Planner) -> None:
+        self.admission.planner = planner
+        for follower in list(self.followers):
+            follower.follow_policy()
 
     def _planner_for(self, policy: Policy) -> Planner:
         dimensions = {IP, *policy.identities, *(name for rule in policy.rules.values() for name in rule.per)}
