@@ -59,13 +59,20 @@ class Gate:
         self, limiter: Limiter, *, can_await: bool = True, default_readers: Mapping[str, Reader] | None = None
     ) -> None:
         self.limiter = limiter
+        self._can_await, self._default_readers = can_await, default_readers or {}
+        self._readers: dict[str, Reader] = {}
+        self.follow_policy()
+        limiter.followers.add(self)
+
+    def follow_policy(self) -> None:
+        limiter = self.limiter
         self.policy = policy = limiter.policy
         self.callers = Callers(policy)
         self.routes = Routes(policy)
         self.refusals = Refusals(policy, limiter.renderer)
         self.guard = Guard(limiter, policy.guard) if policy.guard else None
         self._admission = limiter.admission
-        self._readers = {**(default_readers or {}), **readers_for(limiter, self.callers)}
+        self._readers = {**self._default_readers, **readers_for(limiter, self.callers, self._readers)}
         self._seen_keys = SeenKeys(limiter)
         self._counts_errors = bool(self.guard and self.guard.counts_errors)
         self._by_status = {
@@ -76,7 +83,7 @@ class Gate:
         key_headers = [how.header for how in policy.identities.values() if isinstance(how, ApiKeyIdentity)]
         self._credential_headers = ["authorization", "cookie", *key_headers]
         self._dimensions: dict[tuple[str, ...], tuple[str, ...]] = {}
-        self._reject_what_cannot_be_enforced(can_await)
+        self._reject_what_cannot_be_enforced(self._can_await)
 
     def check(self, request: Request) -> Visit:
         visit, names, parameters = self._arrive(request)

@@ -21,7 +21,7 @@ _NOTE_AGAIN_AFTER_S = 600
 _KEYS_KEPT = 65_536
 
 
-def readers_for(limiter: Limiter, callers: Callers) -> dict[str, Reader]:
+def readers_for(limiter: Limiter, callers: Callers, earlier: Mapping[str, Reader]) -> dict[str, Reader]:
     readers: dict[str, Reader] = dict(limiter.identity)
     for dimension, how in limiter.policy.identities.items():
         if dimension in readers:
@@ -30,6 +30,8 @@ def readers_for(limiter: Limiter, callers: Callers) -> dict[str, Reader]:
             readers[dimension] = partial(_api_key, how.header)
         elif isinstance(how, HeaderIdentity):
             readers[dimension] = partial(_trusted_header, how.header, callers)
+        elif getattr(earlier.get(dimension), "how", None) == how:
+            readers[dimension] = earlier[dimension]  # an issuer's keys outlive a reload
         else:
             from caudal.http.tokens import TokenReader  # PyJWT and cryptography are slow to load
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import socket
 from collections.abc import Callable
+from http import HTTPStatus
 from typing import NamedTuple
 from urllib.parse import quote
 
@@ -59,6 +60,10 @@ class Refusals:
     def unavailable(self, request: Request) -> Response:
         body = _problem("about:blank", "Service unavailable", 503, "Limits cannot be checked just now.", request)
         return self._response(request, 503, 1, _PROBLEM, json.encode(body), [])
+
+    def problem(self, request: Request, status: HTTPStatus, detail: str) -> Response:
+        body = _problem("about:blank", status.phrase, status.value, detail, request)
+        return self._response(request, status.value, None, _PROBLEM, json.encode(body), [])
 
     def _in_the_policys_format(self, refusal: Refusal) -> tuple[str, bytes]:
         names, wait = refusal.refused_by, refusal.retry_after

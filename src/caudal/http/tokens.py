@@ -25,7 +25,7 @@ _ISSUERS_LEAD_S = 60  # an issuer's clock may run ahead of ours
 
 class TokenReader:
     def __init__(self, how: JwtIdentity, clock: Clock, place: str) -> None:
-        self._how = how
+        self.how = how
         self._clock = clock
         self._key_set = KeySet(how.jwks_url) if how.jwks_url else None
         self._secret = os.environ.get(how.secret_env, "") if how.secret_env else ""
@@ -55,7 +55,7 @@ class TokenReader:
         scheme, _, token = credentials.strip().replace("\t", " ").partition(" ")
         if scheme.lower() not in ("bearer", "dpop") or len(token) > MAX_TOKEN_LENGTH:
             return None
-        how, token, keys = self._how, token.strip(), self._key_set.keys if self._key_set else None
+        how, token, keys = self.how, token.strip(), self._key_set.keys if self._key_set else None
         try:
             key = self._secret if keys is None else keys[jwt.get_unverified_header(token).get("kid")].key
             claims = jwt.decode(

@@ -1,0 +1,66 @@
+"""Where the upstream is, connections to it, and what it means when they fail.
+
+aiohttp's pool and parser are used without its session, which would add headers, resend a PUT and halve the speed.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import ssl
+from collections.abc import Awaitable
+from contextlib import suppress
+from http import HTTPStatus
+
+from aiohttp import ClientRequest, ClientTimeout, TCPConnector
+from aiohttp.connector import Connection
+from yarl import URL
+
+from caudal.errors import CallError
+
+# Shorter than servers keep an idle connection (gunicorn: 2 s), as a request lost to that race is not sent again.
+_KEEP_IDLE_S = 1.0
+_MOST_CONNECT_S = 10.0
+
+
+class Failure(Exception):
+    """The gateway must answer by itself, unless the upstream's answer has begun."""
+
+    too_late = False
+
+    def __init__(self, status: HTTPStatus, detail: str) -> None:
+        self.status, self.detail = status, detail
+
+    @classmethod
+    def of_upstream(cls, error: Exception) -> Failure:
+        if isinstance(error, TimeoutError):
+            failure = cls(HTTPStatus.GATEWAY_TIMEOUT, "The upstream did not answer in time.")
+        else:
+            failure = cls(HTTPStatus.BAD_GATEWAY, "The upstream gave no complete answer.")
+        failure.__cause__ = error
+        return failure
+
+
+class Upstream:
+    def __init__(self, url: str, timeout_s: float) -> None:
+        self.url = _parse(url)
+        self.authority = (self.url.host_port_subcomponent or "").encode()
+        self.tls = ssl.create_default_context() if self.url.scheme == "https" else None
+        self.timeout_s = timeout_s
+        self._pool = TCPConnector(limit=0, keepalive_timeout=_KEEP_IDLE_S, ssl=self.tls or True)
+        self._destination = ClientRequest("GET", self.url, loop=asyncio.get_running_loop())
+        self._connect_timeout = ClientTimeout(connect=min(timeout_s, _MOST_CONNECT_S))
+
+    def connect(self) -> Awaitable[Connection]:
+        return self._pool.connect(self._destination, [], self._connect_timeout)
+
+    async def close(self) -> None:
+        await self._pool.close()
+
+
+def _parse(text: str) -> URL:
+    with suppress(ValueError):
+        url = URL(text)
+        if url.scheme in ("http", "https") and url.host and url.path_qs == "/" and "@" not in text:
+            return url
+    # The URL is not repeated, as it may hold a password.
+    raise CallError("--upstream takes a scheme, a host and a port and no more, like http://127.0.0.1:3000.")
