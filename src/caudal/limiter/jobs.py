@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 from msgspec import EncodeError, Raw, json
 
-from caudal.engine.decision import Refused
+from caudal.engine.decision import Decision, Refused
 from caudal.engine.jobs import JOB_PREFIX, Job, JobRecord, JobState, decode_job, job_key
 from caudal.engine.keys import SEPARATOR, digest, key_part, subject_key
 from caudal.engine.planner import Item
@@ -26,6 +27,9 @@ from caudal.stores import Store
 MAX_DATA_BYTES = 64 << 10
 IDEMPOTENCY_PREFIX = b"once/"
 _JOB_ID = re.compile(r"[A-Za-z0-9_.:-]{1,64}")
+
+# The gate listens here, so that a response has the headers of the job that its handler started.
+start_listener = ContextVar[Callable[[Decision], None] | None]("caudal_start_listener", default=None)
 
 
 class JobDesk:
@@ -160,6 +164,8 @@ class JobDesk:
             )
             if outcome.found is None:
                 if decision := self._admission.conclude(plan, outcome):
+                    if listener := start_listener.get():
+                        listener(decision)
                     return record.seen_at(now_us)
                 raise Refused(decision)
             planner.learn(plan.batch.checks, outcome)
