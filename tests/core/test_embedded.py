@@ -15,7 +15,7 @@ import lmdb
 import pytest
 
 from caudal import Limiter, StoreFault
-from caudal.stores.embedded import checkpoints, database, files, upkeep
+from caudal.stores.embedded import checkpoints, files, locks, upkeep
 from caudal.testing import ManualClock
 from tests.support.processes import running, wait_until
 
@@ -68,7 +68,7 @@ def race_afresh(policy, store, now):
 
 @pytest.mark.parametrize("lmdb_locks", [True, False], ids=["linux", "file-locks"])
 def test_forked_workers_and_their_threads_admit_exactly_the_limit(limiter_for, monkeypatch, lmdb_locks):
-    monkeypatch.setattr(database, "LMDB_LOCKS_RECOVER", lmdb_locks and database.LMDB_LOCKS_RECOVER)
+    monkeypatch.setattr(locks, "LMDB_LOCKS_RECOVER", lmdb_locks and locks.LMDB_LOCKS_RECOVER)
     limiter, context = limiter_for(POLICY), multiprocessing.get_context("fork")
     counts = context.SimpleQueue()
     workers = [context.Process(target=lambda: counts.put(race(limiter))) for _ in range(4)]

@@ -69,7 +69,9 @@ class FixedWindow(Meter, frozen=True, kw_only=True):
         return end_us, 0, state[3] if state and state[0] == start_us else 0, 0, 0
 
     def take(self, state: State | None, now_us: int, amount: int) -> tuple[int, State]:
-        end_us, keep_us, used, owed, refused_us = self.current(state, now_us)
+        if state is None or now_us >= state[0]:  # saves a call on nearly every request
+            state = self.current(state, now_us)
+        end_us, keep_us, used, owed, refused_us = state
         return self.ceiling - used, (end_us, keep_us, used + amount, owed, refused_us)
 
     def refuse(self, state: State | None, now_us: int, amount: int) -> State | None:

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
+from itertools import cycle
 from typing import TypeVar
 
 from msgspec import Struct
@@ -63,6 +64,7 @@ class Planner:
             name: meter_for(rule, rule.ceiling) for name, rule in self.rules.items() if isinstance(rule, RateLimit)
         }
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
+        self._one_in_a_few = cycle([True] + [False] * 16)
         self._known: OrderedDict[bytes, tuple[Check, Terms]] = OrderedDict()  # only subjects that have terms
 
     def plan(
@@ -75,8 +77,11 @@ class Planner:
         except TypeError:  # costs by limit cannot be hashed, and seldom repeat
             return self._build(names, subject, cost)
         if plan is None or plan is stale:
+            # With more callers than fit, keeping every plan would cost more than it saves.
+            keep = plan or len(self._plans) < _PLANS_KEPT or next(self._one_in_a_few)
             plan = self._build(names, subject, cost)
-            remember(self._plans, call, plan, _PLANS_KEPT)
+            if keep:
+                remember(self._plans, call, plan, _PLANS_KEPT)
         return plan
 
     def learn(self, checks: Sequence[Check], outcome: Outcome) -> None:
@@ -96,31 +101,34 @@ class Planner:
 
     def _build(self, names: tuple[str, ...], given: Mapping[str, Value], cost: Cost) -> Plan:
         subject = self.subjects.canonical(given)
-        parts = {dimension: key_part(dimension, value) for dimension, value in subject.items()}
         exempt = IP in given and str(given[IP]) in self.policy.exempt
-        amounts = checked_costs(names, cost)
-        known = self._known
         # Each subject's terms are read once, so that other threads cannot change them half-way.
-        assumed = {part: known.get(part) for part in parts.values()}
-        counters, caps = [], []
-        for name, amount in amounts.items():
-            rule = self.rule(name)
+        parts, assumed = {}, {}
+        for dimension, value in subject.items():
+            part = parts[dimension] = key_part(dimension, value)
+            assumed[part] = self._known.get(part)
+
+        counters, charges, caps = [], [], []
+        for name, amount in checked_costs(names, cost).items():
+            rule = self.rules.get(name) or self.rule(name)
             if len(rule.per) == 1 and rule.per[0] in parts:
-                scopes: tuple[bytes, ...] = (parts[rule.per[0]],)
+                scope = parts[rule.per[0]]
+                terms: tuple[Terms, ...] = (held[1],) if (held := assumed[scope]) else ()
             else:
                 ordered = [parts[dimension] for dimension in counted_by(rule, subject)] or [SEPARATOR]
-                scopes = (b"".join(ordered), ordered[0]) if len(ordered) > 1 else (ordered[0],)
-                assumed.setdefault(scopes[0], known.get(scopes[0]))
-            terms = tuple([held[1] for scope in scopes if (held := assumed[scope])])
-            key = self._prefixes[name] + scopes[0]
+                scope = b"".join(ordered)
+                assumed.setdefault(scope, self._known.get(scope))
+                terms = tuple([held[1] for key in dict.fromkeys([scope, ordered[0]]) if (held := assumed[key])])
+            key = self._prefixes[name] + scope
             ceiling = ceiling_of(rule, terms, self.policy)[0] if terms else rule.ceiling
             if isinstance(rule, RateLimit):
                 meter = self._meters[name] if ceiling == rule.ceiling else meter_for(rule, ceiling)
                 if exempt:
                     meter, amount = replace(meter, shadow=True), 0
-                counters.append(
-                    Item(rule, key, rule.cost if amount is None else amount, meter.ceiling, meter, terms)
-                )
+                elif amount is None:
+                    amount = rule.cost
+                counters.append(Item(rule, key, amount, meter.ceiling, meter, terms))
+                charges.append((key, meter, amount))
             else:
                 caps.append(Item(rule, key, 0 if exempt else 1, ceiling, None, terms))
 
@@ -129,14 +137,9 @@ class Planner:
             checks.append(held[0] if held else (scope, None, NEVER_US))
             if held and not exempt:
                 banned_until_us = max(banned_until_us, held[1].banned_until_us)
-        batch = Batch(
-            tuple(checks),
-            tuple([(item.key, item.meter, item.amount) for item in counters if item.meter]),
-            tuple(map(_lease_for, caps)),
-            dry_run=bool(banned_until_us),
-            degradable=True,
-        )
-        return Plan((*counters, *caps), batch, subject, banned_until_us, exempt, self.policy)
+        leases = tuple(map(_lease_for, caps)) if caps else ()
+        batch = Batch(tuple(checks), tuple(charges), leases, dry_run=banned_until_us > 0, degradable=True)
+        return Plan(tuple(counters + caps), batch, subject, banned_until_us, exempt, self.policy)
 
 
 def ceiling_of(rule: Rule, terms: Sequence[Terms], policy: Policy) -> tuple[int, str]:

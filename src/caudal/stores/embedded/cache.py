@@ -37,7 +37,7 @@ class RecordCache(dict[bytes, bytes | None]):
             if stored is None or len(stored) <= _LARGEST_KEPT:
                 self[key] = stored
                 if self.read_at == sys.maxsize:
-                    self.read_at = self._records.last_commit(transaction)
+                    self.read_at = transaction.id()
         return stored
 
     def forget(self) -> None:

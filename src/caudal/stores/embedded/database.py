@@ -1,42 +1,33 @@
-"""One LMDB file, opened so that a killed process never leaves it locked."""
+"""One LMDB file."""
 
 from __future__ import annotations
 
-import fcntl
 import os
-import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from itertools import islice, takewhile
 from pathlib import Path
-from threading import RLock
 from typing import TypeAlias
 
 import lmdb
 
+from caudal.stores.embedded import locks
 from caudal.stores.embedded.layout import FIRST_ENGINE_KEY
 
 Transaction: TypeAlias = "lmdb.Transaction[bytes]"
-Begin = Callable[[], AbstractContextManager[Transaction]]
+Begin = Callable[[], Transaction]
 
-# Linux frees LMDB's lock when its holder dies. Elsewhere LMDB uses semaphores, which stay taken.
-LMDB_LOCKS_RECOVER = sys.platform == "linux"
 _LOCK_FILE_BYTES = 256 << 10  # room for some 4,000 readers at once
 _SCAN_CHUNK = 256
 
 
 class Database:
-    read: Begin
-    write: Begin
-
-    def __init__(self, path: Path, map_bytes: int, in_use: RLock, *, synced: bool) -> None:
+    def __init__(self, path: Path, map_bytes: int, in_use: locks.Lock, *, synced: bool) -> None:
         self.path = path
         self.in_use = in_use  # held around any transaction but a decision's
-        self.lock_path = lock_path(path)
-        self.writes_through_map = LMDB_LOCKS_RECOVER and not synced
-        if LMDB_LOCKS_RECOVER:
-            allocate(self.lock_path, _LOCK_FILE_BYTES)
+        self.writes_through_map = locks.LMDB_LOCKS_RECOVER and not synced
+        if locks.LMDB_LOCKS_RECOVER:
+            allocate(lock_path(path), _LOCK_FILE_BYTES)
         self.env = env = lmdb.open(
             str(path),
             map_size=map_bytes,
@@ -46,19 +37,12 @@ class Database:
             metasync=synced,
             writemap=self.writes_through_map,
             readahead=False,
-            lock=LMDB_LOCKS_RECOVER,
+            lock=locks.LMDB_LOCKS_RECOVER,
             lib_version=0,  # two file formats are bundled
         )
-        if LMDB_LOCKS_RECOVER:
-            self.write = partial(env.begin, None, None, True)
-            # Readers pin old pages, which a file that changes with every request cannot afford.
-            self.read = env.begin if synced else self.write
-        else:
-            self.read = self.write = partial(_write_under_file_lock, env, self.lock_path)
-
-    def last_commit(self, reading: Transaction) -> int:
-        """The number of the commit that a `read` sees. A writer's own number is one more."""
-        return reading.id() - (self.read is self.write)
+        self.write: Begin = partial(env.begin, None, None, True)
+        # Readers pin old pages, which a file that changes with every request cannot afford.
+        self.read: Begin = env.begin if synced else self.write
 
     def scan(self, prefix: bytes) -> Iterator[tuple[bytes, bytes]]:
         """In short transactions, so that decisions go on meanwhile."""
@@ -87,20 +71,3 @@ def allocate(path: Path, size: int) -> None:
     """Claim real blocks: writing through a sparse map to a full disk kills the process with SIGBUS."""
     with path.open("ab") as file:
         os.posix_fallocate(file.fileno(), 0, size)
-
-
-@contextmanager
-def file_lock(path: Path) -> Iterator[None]:
-    """Excludes threads and processes alike. The kernel releases it when the holder dies."""
-    with path.open("ab") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough if a child has the descriptor too
-
-
-@contextmanager
-def _write_under_file_lock(env: lmdb.Environment, path: Path) -> Iterator[Transaction]:
-    with file_lock(path), env.begin(write=True) as transaction:
-        yield transaction

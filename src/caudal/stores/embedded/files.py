@@ -10,8 +10,7 @@ import os
 import resource
 import sys
 import threading
-from contextlib import suppress
-from functools import partial
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakValueDictionary
@@ -21,8 +20,9 @@ import lmdb
 from caudal.errors import StoreFault
 from caudal.stores.embedded import checkpoints
 from caudal.stores.embedded.cache import RecordCache
-from caudal.stores.embedded.database import Database, allocate, file_lock, lock_path
+from caudal.stores.embedded.database import Database, allocate, lock_path
 from caudal.stores.embedded.layout import BOOT_KEY, FORMAT, FORMAT_KEY
+from caudal.stores.embedded.locks import FileLock, Lock, transaction_locks
 
 # Every process must agree on this: LMDB sets the file's length to it.
 COUNTER_MAP_BYTES = 512 << 20
@@ -43,9 +43,7 @@ class Files:
         self.folder = folder
         self.databases: Databases | None = None  # None until opened, and again after a fork
         self.users = 0
-        # A child that is forked in the middle of a transaction could never close its copy of the handle,
-        # so each transaction holds one of these. They are two so that no decision waits for a disk.
-        self.deciding, self.in_use = threading.RLock(), threading.RLock()
+        self.deciding, self.in_use = transaction_locks(folder)
 
     @staticmethod
     def at(folder: Path) -> Files:
@@ -59,7 +57,7 @@ class Files:
     def open(self) -> Databases:
         with _registry.lock:
             if self.databases is None:
-                with file_lock(self.folder / "open.lock"):
+                with FileLock(self.folder / "open.lock"), self.in_use:
                     (self.folder / ".gitignore").write_text("*\n")
                     records = _open_records(self.folder / "records.mdb", self.in_use)
                     try:
@@ -94,7 +92,7 @@ def boot_id() -> bytes:
         return output.read().encode()
 
 
-def _open_records(path: Path, in_use: threading.RLock) -> Database:
+def _open_records(path: Path, in_use: Lock) -> Database:
     address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
     map_bytes = _RECORD_MAP_BYTES if address_space == resource.RLIM_INFINITY else address_space // 8
     records = Database(path, map_bytes, in_use, synced=True)
@@ -150,25 +148,23 @@ class _Registry:
         self.files: WeakValueDictionary[tuple[int, int], Files] = WeakValueDictionary()
 
     def before_fork(self) -> None:
-        self.lock.acquire()
-        self._forking = list(self.files.values())
-        for files in self._forking:
-            files.in_use.acquire()
-            files.deciding.acquire()
+        with ExitStack() as quiet:
+            quiet.enter_context(self.lock)
+            for files in self.files.values():
+                quiet.enter_context(files.in_use)
+                quiet.enter_context(files.deciding)
+            self._quiet = quiet.pop_all()
 
-    def after_fork(self, in_child: bool) -> None:
-        while self._forking:
-            files = self._forking.pop()
-            files.deciding.release()
-            files.in_use.release()
-            if in_child:
-                files.close()
-        self.lock.release()
+    def in_parent(self) -> None:
+        self._quiet.close()
+
+    def in_child(self) -> None:
+        self._quiet.close()
+        for files in self.files.values():
+            files.close()
 
 
 _registry = _Registry()
 os.register_at_fork(
-    before=_registry.before_fork,
-    after_in_parent=partial(_registry.after_fork, in_child=False),
-    after_in_child=partial(_registry.after_fork, in_child=True),
+    before=_registry.before_fork, after_in_parent=_registry.in_parent, after_in_child=_registry.in_child
 )

@@ -106,36 +106,44 @@ class EmbeddedStore:
                 found = [live_record(records[key] or b"", now_us) for key, _, _ in batch.checks]
                 return Outcome(now_us, False, [], [], found)
 
+        allowed, rooms, changes = True, [], []
         state: State | None
+        states: list[State | None] = []
         usual_switch_s = getswitchinterval()
         setswitchinterval(_HURRIED_SWITCH_S)
+        hot = None
         try:
-            with counters.write() as hot:
-                allowed, rooms, taken = True, [], []
-                for key, operation, amount in batch.charges:
-                    if stored := hot.get(key):
-                        state = decode_state(stored)
-                    else:
-                        key, state = self._new_counter(key, batch, counters, hot, now_us)
-                    room, after = operation.take(state, now_us, amount)
-                    if room < amount:
-                        allowed = allowed and operation.shadow
-                        after = operation.refuse(state, now_us, amount)
-                    rooms.append(room)
-                    taken.append((key, state, after, room < amount, operation.durable))
-                if batch.leases:
-                    allowed = self._lease(batch, counters, hot, durable or hot, now_us, rooms, allowed)
+            hot = counters.write()
+            for key, operation, amount in batch.charges:
+                if stored := hot.get(key):
+                    state = decode_state(stored)
+                else:
+                    key, state = self._new_counter(key, batch, counters, hot, now_us)
+                room, after = operation.take(state, now_us, amount)
+                if room < amount:
+                    allowed = allowed and operation.shadow
+                    after = operation.refuse(state, now_us, amount)
+                if after is not state:
+                    changes.append((len(states), key, after, room < amount, operation))
+                rooms.append(room)
+                states.append(state)
+            if batch.leases:
+                allowed = self._lease(batch, counters, hot, durable or hot, now_us, rooms, allowed)
 
-                states = []
-                for key, state, after, refused, long_lived in taken:
-                    if (allowed or refused) and after is not state and not batch.dry_run:
-                        if state := after:
-                            hot.put(key, encode_state(state))
-                        else:
-                            hot.delete(key)
-                        if long_lived and not self._temporary:
-                            self._checkpointer.mark(hot, key)
-                    states.append(state)
+            for index, key, after, refused, operation in () if batch.dry_run else changes:
+                if allowed or refused:
+                    states[index] = after
+                    if after:
+                        hot.put(key, encode_state(after))
+                    else:
+                        hot.delete(key)
+                    if operation.durable and not self._temporary:
+                        self._checkpointer.mark(hot, key)
+            hot.commit()
+        except BaseException:
+            if hot:
+                hot.abort()
+            raise
         finally:
             if usual_switch_s > _HURRIED_SWITCH_S * 2:  # else another thread is in here too, and restores it
                 setswitchinterval(usual_switch_s)
