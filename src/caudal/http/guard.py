@@ -39,17 +39,22 @@ class Tally(SlidingWindow, frozen=True, kw_only=True):
         return self.take(state, now_us, amount)[1]
 
 
+def beyond_middleware(limits: GuardLimits) -> list[str]:
+    return [
+        f"guard.{key}: {getattr(limits, key)} cannot be enforced by middleware, which never sees connections. "
+        "Run the app with `caudal serve`, or remove it."
+        for key in ("connections", "connection_rate")
+        if getattr(limits, key)
+    ]
+
+
 class Guard:
     # `caudal serve` sets this, as only a server sees connections.
     connections_are_watched: ClassVar[bool] = False
 
     def __init__(self, limiter: Limiter, limits: GuardLimits) -> None:
-        for key in ("connections", "connection_rate"):
-            if getattr(limits, key) and not self.connections_are_watched:
-                raise PolicyError(
-                    f"{limiter.policy.source}: guard.{key}: {getattr(limits, key)} cannot be enforced by "
-                    "middleware, which never sees connections. Run the app with `caudal serve`, or remove it."
-                )
+        for problem in () if self.connections_are_watched else beyond_middleware(limits):
+            raise PolicyError(f"{limiter.policy.source}: {problem}")
         self._store = limiter.host_store
         self._admission = limiter.admission
         rates = {key: getattr(limits, key) for key in MESSAGES if isinstance(getattr(limits, key), Rate)}

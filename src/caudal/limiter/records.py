@@ -12,6 +12,7 @@ from typing import Any
 from msgspec import Struct, json
 from msgspec.structs import replace
 
+from caudal.engine.jobs import Job
 from caudal.engine.keys import SEPARATOR, key_part, subject_key, subject_of
 from caudal.engine.meters import Replacement
 from caudal.engine.planner import Planner, checked_amount
@@ -21,6 +22,7 @@ from caudal.engine.terms import Grant, Terms, decode_terms
 from caudal.errors import CallError, suggest
 from caudal.limiter.programs import Program, preview, read
 from caudal.policy.model import JobKind, RateLimit, Rule
+from caudal.policy.names import MAX_DIMENSIONS
 from caudal.policy.units import DAY_US, SECOND_US, format_duration, parse_duration
 from caudal.stores import Store
 
@@ -37,7 +39,7 @@ class Change(Struct, frozen=True):
 
     at: float
     origin: str
-    action: str  # grant, revoke, plan, ban, unban or reset
+    action: str  # grant, revoke, plan, ban, unban, reset or import
     subject: dict[str, str]
     limit: str | None
     old: Any
@@ -135,6 +137,20 @@ def reset(planner: Planner, limit: str, given: Mapping[str, Value]) -> Program[C
     forget = Replacement(durable=bool(item.meter and item.meter.durable))
     yield Batch(charges=((item.key, forget, 0),), writes=(_audit_line(change, outcome.now_us),))
     return change
+
+
+def note_import(summary: Any) -> Program[None]:
+    _, now_us = yield from read([])
+    change = Change(now_us / SECOND_US, _origin.get(), "import", {}, None, None, summary)
+    yield Batch(writes=(_audit_line(change, now_us),))
+
+
+def note_cancellation(job: Job) -> Program[None]:
+    _, now_us = yield from read([])
+    subject = dict(list(job.subject.items())[:MAX_DIMENSIONS])
+    old, new = ({"job": job.id, "state": state} for state in ("running", job.state))
+    change = Change(now_us / SECOND_US, _origin.get(), "cancel", subject, job.kind, old, new)
+    yield Batch(writes=(_audit_line(change, now_us),))
 
 
 def show_grant(held: Grant | None) -> dict[str, Any] | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Literal
 
 from msgspec import Struct
@@ -39,6 +39,15 @@ class Rule(Struct, frozen=True, kw_only=True):
 class RequestLimit(Rule, frozen=True, kw_only=True):
     match: tuple[Pattern, ...] = ()
     exclude: tuple[Pattern, ...] = ()
+
+    def beyond_the_path(self, known: Collection[str]) -> dict[str, Pattern]:
+        """Each dimension that is not `known`, with a pattern that has no {segment} to give it."""
+        return {
+            dimension: pattern
+            for pattern in self.match
+            for dimension in self.per
+            if dimension not in known and dimension not in dict(pattern.parameters)
+        }
 
 
 class RateLimit(RequestLimit, frozen=True, kw_only=True):
