@@ -16,7 +16,7 @@ from caudal.cli.options import (
     parse_pairs,
     parse_subject,
 )
-from caudal.cli.output import print_json, print_table, say, show_subject, show_time
+from caudal.cli.output import counted, print_json, print_table, say, show_subject, show_time
 from caudal.errors import CallError
 
 if TYPE_CHECKING:
@@ -146,6 +146,10 @@ def _report(change: Change, as_json: bool) -> None:
 
 
 def _describe(change: Change) -> str:
+    if change.action == "import":
+        return counted(sum(change.new.values()), "record")
+    if change.action == "cancel":
+        return f"{show_subject(change.subject)}, {change.limit}: job {change.new['job']} cancelled"
     show = {"grant": _grant, "revoke": _grant, "plan": _plan, "ban": _ban, "unban": _ban, "reset": _used}
     old, new = map(show[change.action], (change.old, change.new))
     about = ", ".join(filter(None, [show_subject(change.subject), change.limit]))
