@@ -40,6 +40,13 @@ class Recorder:
         limiter.closers.append(self._close)
         time_next_trip(self._admission, self._count_latency)
 
+    def _start_afresh(self) -> None:
+        self._counts = defaultdict[str, defaultdict[str, int]](partial(defaultdict, int))
+        self._allowed = self._counts["allowed"]
+        self._published = Counter[Series]()
+        self._publishing = threading.Lock()
+        self._idle = True
+
     @staticmethod
     def of(limiter: Limiter) -> Recorder:
         with _enabling:
@@ -63,13 +70,6 @@ class Recorder:
                 return False
             self._published = counts
             return True
-
-    def _start_afresh(self) -> None:
-        self._counts = defaultdict[str, defaultdict[str, int]](partial(defaultdict, int))
-        self._allowed = self._counts["allowed"]
-        self._published: Counter[Series] = Counter()
-        self._publishing: threading.Lock = threading.Lock()
-        self._idle = True
 
     def _count_decision(self, decision: Decision) -> None:
         outcome, allowed, rooms = decision.outcome, decision.allowed, iter(decision.outcome.rooms)
