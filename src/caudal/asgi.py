@@ -11,6 +11,7 @@ from caudal.http.headers import Headers
 from caudal.http.refusals import Response
 from caudal.http.request import AsgiRequest
 from caudal.limiter import Limiter
+from caudal.wsgi import answer_errors_of
 
 Scope = MutableMapping[str, Any]
 Message = MutableMapping[str, Any]
@@ -31,6 +32,7 @@ class RateLimitMiddleware:
     def __init__(self, app: App, limiter: Limiter | None = None) -> None:
         self.app = app
         self.gate = Gate(limiter or Limiter())
+        answer_errors_of(app)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         gate = self.gate

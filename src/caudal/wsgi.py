@@ -22,10 +22,7 @@ class RateLimitMiddleware:
     def __init__(self, app: WSGIApplication, limiter: Limiter | None = None) -> None:
         self.app = app
         self.gate = Gate(limiter or Limiter(), can_await=False)
-        # Flask turns every exception into a 500 before it can reach us.
-        if register := getattr(getattr(app, "__self__", app), "register_error_handler", None):
-            for kind in (Refused, StoreUnavailable):
-                register(kind, lambda error: partial(_answer_error, error))
+        answer_errors_of(getattr(app, "__self__", app))
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         gate = self.gate
@@ -89,6 +86,17 @@ class _Exchange:
                 close()
         finally:
             self._visit.gate.leave(self._visit)
+
+
+def answer_errors_of(app: Any) -> None:
+    """Flask and Django turn every exception into a 500 before it can reach us."""
+    if hasattr(app, "register_error_handler"):
+        for kind in (Refused, StoreUnavailable):
+            app.register_error_handler(kind, lambda error: partial(_answer_error, error))
+    elif hasattr(app, "_exception_middleware"):
+        from caudal.django.messages import answer_error
+
+        app._exception_middleware.append(answer_error)
 
 
 def _answer_error(error: Exception, environ: WSGIEnvironment, start_response: StartResponse) -> list[bytes]:

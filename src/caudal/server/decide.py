@@ -28,13 +28,8 @@ class DecisionService:
     """An ASGI app for nginx `auth_request`, Caddy `forward_auth` and Traefik ForwardAuth."""
 
     def __init__(self, limiter: Limiter) -> None:
-        policy = limiter.policy
-        _reject_what_cannot_be_enforced(policy)
+        _reject_what_cannot_be_enforced(limiter.policy)
         self.gate = Gate(limiter)
-        self._untrusted = _complaint(403, "Only an address in trusted_proxies may ask for a decision.")
-        self._undescribed = _complaint(
-            400, f"The proxy must send x-forwarded-method, x-forwarded-uri and {policy.forwarded_header}."
-        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "lifespan":
@@ -43,9 +38,10 @@ class DecisionService:
     async def _answer(self, scope: Scope, receive: Receive) -> Response:
         gate, request = self.gate, AsgiRequest(_as_described(scope), receive)
         if not gate.callers.is_through_proxy(request):
-            return self._untrusted
-        if not (request.method and request.path and request.header(gate.policy.forwarded_header)):
-            return self._undescribed
+            return _complaint(403, "Only an address in trusted_proxies may ask for a decision.")
+        forwarded = gate.policy.forwarded_header
+        if not (request.method and request.path and request.header(forwarded)):
+            return _complaint(400, f"The proxy must send x-forwarded-method, x-forwarded-uri and {forwarded}.")
         visit = await gate.check_async(request)
         del request.raw[VISIT]  # the visit holds the scope, and a cycle would wait for the collector
         if not visit.refusal:
