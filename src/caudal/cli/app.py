@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
-from caudal.cli import exits, terms
+from caudal.cli import exits, jobs, policy, serve, simulate, terms, transfer, usage
 
 app = typer.Typer(
     epilog=exits.HELP,
@@ -34,5 +35,13 @@ def caudal(
     """Keep one API customer from hurting the others. Start with `caudal init`."""
 
 
-for command in (terms.grant, terms.revoke, terms.plan, terms.reset, terms.ban, terms.unban, terms.audit):
-    app.command(rich_help_panel="Callers")(command)
+_PANELS: dict[str, tuple[Callable[..., None], ...]] = {
+    "The policy": (policy.init, policy.check, policy.explain, simulate.simulate),
+    "Serving": (serve.serve,),
+    "Callers": (usage.usage, terms.grant, terms.revoke, terms.plan, terms.reset, terms.ban, terms.unban),
+    "Records": (terms.audit, transfer.export, transfer.import_),
+}
+for panel, commands in _PANELS.items():
+    for command in commands:
+        app.command(command.__name__.rstrip("_"), rich_help_panel=panel)(command)
+app.add_typer(jobs.app, name="jobs", rich_help_panel="Callers")

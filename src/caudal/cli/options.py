@@ -6,10 +6,12 @@ Any word on the command line may be an API key in the wrong place, so complaints
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from io import BufferedReader
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
@@ -18,6 +20,8 @@ from caudal.errors import CallError, StoreFault
 if TYPE_CHECKING:
     from caudal.limiter import Limiter
     from caudal.policy import Policy
+
+STANDARD_STREAM = Path("-")
 
 PolicyOption = Annotated[
     Path | None,
@@ -47,6 +51,7 @@ def live_limiter(policy: Path | None) -> Iterator[Limiter]:
     """A limiter on the store that the application uses. The audit trail credits its changes to this user."""
     from caudal.limiter import Limiter
     from caudal.limiter.opening import MEMORY, locate
+    from caudal.limiter.programs import read, run
     from caudal.limiter.records import acting_from
 
     loaded = load_policy(policy)
@@ -54,7 +59,20 @@ def live_limiter(policy: Path | None) -> Iterator[Limiter]:
         raise StoreFault(f"No other process can reach a {MEMORY} store. Set `store` to a folder or a Redis URL.")
     user = os.environ.get("SUDO_USER") or os.environ.get("USER") or f"uid {os.getuid()}"
     with Limiter(loaded) as limiter, acting_from(f"cli {user}@{os.uname().nodename}"):
+        run(limiter.store, read([]))  # raises if Redis is down, where a report would fall back on local counts
         yield limiter
+
+
+@contextmanager
+def open_input(path: Path) -> Iterator[tuple[str, BufferedReader]]:
+    """A file, or for "-" standard input, with its name for messages."""
+    if path != STANDARD_STREAM:
+        with path.open("rb") as file:
+            yield str(path), file
+    elif sys.stdin.isatty():
+        raise CallError("Name a file, or pipe one in.")
+    else:
+        yield "standard input", cast(BufferedReader, sys.stdin.buffer)
 
 
 def parse_subject(words: Sequence[str] | None, policy: Policy) -> dict[str, str]:

@@ -41,7 +41,7 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[str | int | None
         numeric = any(isinstance(row[index], int) for row in rows)
         table.add_column(Text(column), justify="right" if numeric else "left", overflow="fold")
     for row in rows:
-        table.add_row(*(Text(_cell(value)) for value in row))
+        table.add_row(*(Text(show_cell(value)) for value in row))
     _console().print(table)
 
 
@@ -68,7 +68,7 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _cell(value: str | int | None) -> str:
+def show_cell(value: str | int | None) -> str:
     if value is None:
         return "-"
     return f"{value:,}" if isinstance(value, int) else printable(value)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -150,8 +151,7 @@ def _describe(change: Change) -> str:
         return counted(sum(change.new.values()), "record")
     if change.action == "cancel":
         return f"{show_subject(change.subject)}, {change.limit}: job {change.new['job']} cancelled"
-    show = {"grant": _grant, "revoke": _grant, "plan": _plan, "ban": _ban, "unban": _ban, "reset": _used}
-    old, new = map(show[change.action], (change.old, change.new))
+    old, new = map(_SHOWN_BY[change.action], (change.old, change.new))
     about = ", ".join(filter(None, [show_subject(change.subject), change.limit]))
     return f"{about}: {new} ({'no change' if old == new else f'was {old}'})"
 
@@ -178,3 +178,13 @@ def _used(usage: dict[str, int]) -> str:
 
 def _until(held: dict[str, Any]) -> str:
     return f" until {show_time(held['expires_at'])}" if held["expires_at"] else ""
+
+
+_SHOWN_BY: dict[str, Callable[[Any], str]] = {
+    "grant": _grant,
+    "revoke": _grant,
+    "plan": _plan,
+    "ban": _ban,
+    "unban": _ban,
+    "reset": _used,
+}

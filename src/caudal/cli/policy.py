@@ -1,0 +1,144 @@
+"""Commands about the policy itself: write one, check it, and ask what it does to a request."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from caudal.cli.exits import Exit
+from caudal.cli.options import JsonOption, PolicyOption, live_limiter, load_policy, parse_subject, policy_path
+from caudal.cli.output import counted, print_json, say, show_subject
+from caudal.errors import CallError, CaudalError, StoreFault, StoreUnavailable
+
+if TYPE_CHECKING:
+    from caudal.engine.decision import Decision
+    from caudal.policy import Policy
+    from caudal.stores import Finding
+
+
+def init(policy: PolicyOption = None) -> None:
+    """Write a first policy. It never overwrites one."""
+    from importlib.resources import files
+
+    path = policy_path(policy)
+    try:
+        with path.open("xb") as file:
+            file.write((files("caudal.cli") / "starter.toml").read_bytes())
+    except FileExistsError:
+        raise CaudalError(f"{path} exists, and is left as it is. Name a new file with --policy.") from None
+    say(f"Wrote {path}: 600 requests a minute for each address. Edit it, then run `caudal check`.")
+
+
+def check(
+    ask_store: Annotated[bool, typer.Option("--store/--no-store", help="Check the live store too.")] = True,
+    policy: PolicyOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Check the policy, what middleware could not enforce of it, and the store."""
+    from caudal.cli.rules import describe_rule, print_rules
+    from caudal.stores import Finding
+
+    loaded = load_policy(policy)
+    findings = [Finding("warning", message) for message in _warnings(loaded)]
+    findings += _inspect_store(loaded) if ask_store else []
+    fit = all(finding.level != "error" for finding in findings)
+    if as_json:
+        limits = list(map(describe_rule, loaded.rules.values()))
+        print_json({"ok": fit, "limits": limits, "plans": list(loaded.plans), "findings": findings})
+    else:
+        if loaded.rules:
+            print_rules(loaded.rules.values())
+            say()
+        say(f"ok: Valid, with {counted(len(loaded.rules), 'limit')} and {counted(len(loaded.plans), 'plan')}.")
+        for finding in findings:
+            say(f"{finding.level}: {finding.message}")
+    if not fit:
+        raise typer.Exit(Exit.STORE)
+
+
+def explain(
+    words: Annotated[
+        list[str],
+        typer.Argument(metavar="METHOD PATH DIMENSION=VALUE...", help="A request, and perhaps who makes it."),
+    ],
+    policy: PolicyOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show the limits that a request is charged, and for one caller whether it would pass now.
+
+    It charges nothing. Example: caudal explain GET /api/v1/evidence/7 client=acme
+    """
+    from caudal.cli.rules import describe_rule, print_rules
+    from caudal.http.routes import Routes
+    from caudal.simulate.entry import Entry
+
+    method, words = (words[0].upper(), words[1:]) if words[0].isalpha() else ("GET", words)
+    if not words or not words[0].startswith(("/", "http://", "https://")):
+        raise CallError("Give a method and a path, like: caudal explain GET /api/v1/evidence/7")
+    loaded, request = load_policy(policy), Entry(method, words[0])
+    route, subject = Routes(loaded).of(request), parse_subject(words[1:], loaded)
+    limits = [loaded.limits[name] for name in route.names]
+    decision = None
+    if subject and limits:
+        with live_limiter(policy) as limiter:
+            decision = limiter.peek(*route.names, cost=None, **route.parameters | subject)
+
+    if as_json:
+        asked = {"method": method, "path": request.path, "parameters": route.parameters}
+        print_json(asked | {"limits": list(map(describe_rule, limits)), "decision": _as_json(decision)})
+    elif not limits:
+        say(f"{method} {request.path} matches no limit.")
+    else:
+        say(f"{method} {request.path} is charged to {counted(len(limits), 'limit')}:")
+        say()
+        print_rules(limits)
+        if decision is not None:
+            say()
+            say(f"Right now, {show_subject(decision.subject)} {_verdict(decision)}")
+
+
+def _warnings(policy: Policy) -> Iterator[str]:
+    from caudal.http.gate import unreadable_dimensions
+    from caudal.http.guard import beyond_middleware
+    from caudal.policy.model import JwtIdentity
+
+    if not policy.rules and not policy.guard:
+        yield "It limits nothing. Add a [limits.NAME] table."
+    yield from unreadable_dimensions(policy, policy.identities)
+    yield from beyond_middleware(policy.guard) if policy.guard else ()
+    for dimension, how in policy.identities.items():
+        if isinstance(how, JwtIdentity) and how.secret_env and not os.environ.get(how.secret_env):
+            yield f"identity.{dimension}.secret_env: that variable is not set here, and the server needs it."
+
+
+def _inspect_store(policy: Policy) -> list[Finding]:
+    from caudal.limiter import Limiter
+    from caudal.limiter.opening import MEMORY, locate
+    from caudal.stores import Finding
+
+    if locate(policy, None).lower() == MEMORY:
+        return [Finding("warning", f"With {MEMORY} each process counts alone, and forgets it all when it ends.")]
+    try:
+        with Limiter(policy) as limiter:
+            return limiter.store.inspect()
+    except (StoreFault, StoreUnavailable) as error:
+        return [Finding("error", str(error))]
+
+
+def _as_json(decision: Decision | None) -> dict[str, Any] | None:
+    if decision is None:
+        return None
+    return {
+        name: getattr(decision, name) for name in ("subject", "allowed", "refused_by", "retry_after", "remaining")
+    }
+
+
+def _verdict(decision: Decision) -> str:
+    from caudal.engine.decision import Refused
+
+    if not decision:
+        return f"would not pass. {Refused(decision)}"
+    return f"would pass, leaving {', '.join(f'{left:,} of {name}' for name, left in decision.remaining.items())}."
