@@ -80,6 +80,13 @@ class RedisServer:
         self.client.connection_pool.disconnect()
         self._running.close()
 
+    def require_password(self, password):
+        """From its next start on."""
+        with (self.folder / "redis.conf").open("a") as settings:
+            settings.write(f"requirepass {password}\n")
+        self.client.connection_pool.connection_kwargs["password"] = password
+        self.client.connection_pool.reset()
+
     @contextmanager
     def frozen(self):
         self.process.send_signal(signal.SIGSTOP)
@@ -107,6 +114,7 @@ def cluster(replicas=False):
     """Three primaries that share the slots, then if asked a replica of each."""
     with ExitStack() as stack:
         settings = ["cluster-enabled yes", "cluster-node-timeout 1500", "cluster-replica-validity-factor 0"]
+        settings += ["cluster-require-full-coverage no"]
         nodes, bus_ports = [], []
         for _ in range(6 if replicas else 3):
             bus_ports.append(free_port())

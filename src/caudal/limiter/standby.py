@@ -80,7 +80,7 @@ class Standby:
         known.update(terms)
         if any(terms.values()) or any(key in spent for key, _, _ in counters):
             self._in_use = True
-        if not self._in_use:
+        if not self._in_use or not (terms or counters):
             return None
         return Batch(charges=tuple(counters), writes=tuple([Write(_COPY + key, terms[key]) for key in terms]))
 

@@ -1,10 +1,10 @@
 -- Applies batches as caudal/engine/steps.py lays down, with the arithmetic of caudal/engine/meters.py.
 -- tests/redis/test_model.py holds the two equal, and script.py says what KEYS and ARGV hold.
+-- It also fills in the constants, which start with a dollar sign, from the engine's own.
 --
 -- Numbers are doubles, exact to 2^53. They are never turned into text by `..`, which keeps 14 digits.
 
 local call, floor, fmod, max, min = redis.call, math.floor, math.fmod, math.max, math.min
-local NULL = cjson.null -- packs as nil, without leaving a hole in a list
 
 local now = tonumber(ARGV[1])
 if not now then
@@ -45,12 +45,12 @@ end
 local function month_start(month)
   local year, since_march = divmod(month - 2, 12)
   local leap_days = floor(year / 4) - floor(year / 100) + floor(year / 400)
-  return (year * 365 + leap_days + floor((153 * since_march + 2) / 5) - 719468) * DAY_US
+  return (year * 365 + leap_days + floor((153 * since_march + 2) / 5) - 719468) * $DAY_US
 end
 
 local function window_around(meter, at)
   if meter.months > 0 then
-    local month = 1970 * 12 + floor(at / DAY_US / 30.436875) + 1 -- never too early
+    local month = 1970 * 12 + floor(at / $DAY_US / 30.436875) + 1 -- never too early
     while month_start(month) > at do month = month - 1 end
     month = month - month % meter.months
     return month_start(month), month_start(month + meter.months)
@@ -62,7 +62,7 @@ end
 -- Meters. A state is {stamp, keep, used, other, refused}.
 
 local function changed(used, change)
-  return max(0, min(used + change, MAX_USED))
+  return max(0, min(used + change, $MAX_USED))
 end
 
 local function window_length(meter, ends)
@@ -72,11 +72,11 @@ end
 local function bucket_state(meter, stamp, used, part)
   if used <= 0 then return { stamp, 0, 0, 0, 0 } end
   local keep = meter.refill > 0 and mul_div_up(used - 1, meter.length, meter.length - part, meter.refill)
-  return { stamp, min(keep or MAX_AMOUNT, MAX_AMOUNT), used, part, 0 }
+  return { stamp, min(keep or $MAX_AMOUNT, $MAX_AMOUNT), used, part, 0 }
 end
 
 local function current(meter, state)
-  if meter.kind == BUCKET then
+  if meter.kind == $BUCKET then
     if not state or now >= state[1] + state[2] then return { now, 0, 0, 0, 0 } end
     local tokens, part = mul_divmod(max(0, now - state[1]), meter.refill, state[4], meter.length)
     return bucket_state(meter, max(state[1], now), state[3] - tokens, part)
@@ -84,17 +84,17 @@ local function current(meter, state)
   if state and now < state[1] then return state end
   local start, ends = window_around(meter, now)
   local follows = state and state[1] == start
-  if meter.kind == FIXED then return { ends, 0, follows and state[4] or 0, 0, 0 } end
+  if meter.kind == $FIXED then return { ends, 0, follows and state[4] or 0, 0, 0 } end
   return { ends, meter.length, 0, follows and state[3] or 0, 0 }
 end
 
 local function correct(meter, state, change, charged)
-  if meter.kind == FIXED then
+  if meter.kind == $FIXED then
     if state[1] ~= charged[1] then return state end
     return { state[1], state[2], changed(state[3], change), state[4], state[5] }
   end
   local stamp, keep, used, other = unpack(current(meter, state))
-  if meter.kind == BUCKET then
+  if meter.kind == $BUCKET then
     return bucket_state(meter, stamp, changed(used, max(change, -current(meter, charged)[3])), other)
   elseif stamp == charged[1] then
     return { stamp, keep, changed(used, change), other, 0 }
@@ -106,15 +106,15 @@ end
 
 local function take(charge, state)
   local amount = charge.amount
-  if charge.kind == REPLACEMENT then return amount, charge.state end
+  if charge.kind == $REPLACEMENT then return amount, charge.state end
   if charge.charged then
     if not state and amount > 0 then state = current(charge, nil) end
     return amount, state and correct(charge, state, amount, charge.charged)
   end
   local stamp, keep, used, other, refused = unpack(current(charge, state))
   local room = charge.ceiling - used
-  if charge.kind == BUCKET then return room, bucket_state(charge, stamp, used + amount, other) end
-  if charge.kind == SLIDING and other > 0 then
+  if charge.kind == $BUCKET then return room, bucket_state(charge, stamp, used + amount, other) end
+  if charge.kind == $SLIDING and other > 0 then
     local length = window_length(charge, stamp)
     room = room - mul_div_up(other, min(stamp - now, length), 0, length)
   end
@@ -126,7 +126,7 @@ local function refuse(charge, state)
   if not charge.penalize or amount > ceiling then return state end
   local ends, keep, used, owed, refused = unpack(current(charge, state))
   if refused == 0 then return { ends, keep, used, owed, now } end
-  if now < refused + PENALTY_GRACE_US then return state end
+  if now < refused + $PENALTY_GRACE_US then return state end
   return { ends, charge.length, used, max(owed, min(owed + amount, ceiling)), refused }
 end
 
@@ -139,14 +139,14 @@ for first = 1, #KEYS, 1000 do -- `unpack` has a limit
 end
 
 local function ttl_ms(expires)
-  return string.format('%d', (max(expires - now, 0) + LINGER_US) / 1000 + 1)
+  return string.format('%d', (max(expires - now, 0) + $LINGER_US) / 1000 + 1)
 end
 
 local function put(key, value, expires)
   stored[key] = value
   if not value then
     call('DEL', key)
-  elseif expires == NEVER_US then
+  elseif expires == $NEVER_US then
     call('SET', key, value)
   else
     call('SET', key, value, 'PX', ttl_ms(expires))
@@ -155,97 +155,94 @@ end
 
 local function live_record(key)
   local record = stored[key]
-  return record and now < struct.unpack('>d', record) and string.sub(record, 9)
+  return record and now < struct.unpack('<i8', record) and string.sub(record, 9)
 end
 
 local function lease_room(key, action, ceiling)
-  if action ~= ACQUIRE and action ~= COUNT then return 0 end
+  if action ~= $ACQUIRE and action ~= $COUNT then return 0 end
   call('ZREMRANGEBYSCORE', key, '-inf', now)
   return ceiling - call('ZCARD', key)
 end
 
 local function apply_lease(key, action, holder, deadline, room)
-  if action == RELEASE then
+  if action == $RELEASE then
     call('ZREM', key, holder)
-  elseif (action == ACQUIRE and room > 0) or (action == RENEW and call('ZSCORE', key, holder)) then
-    call('ZADD', key, deadline > 0 and deadline or now + LEASE_US, holder)
+  elseif (action == $ACQUIRE and room > 0) or (action == $RENEW and call('ZSCORE', key, holder)) then
+    call('ZADD', key, deadline > 0 and deadline or now + $LEASE_US, holder)
     call('PEXPIRE', key, ttl_ms(call('ZRANGE', key, -1, -1, 'WITHSCORES')[2]))
   end
 end
 
 -- Batches
 
--- Step `i` of each kind has the key KEYS[offset + i] and the value ARGV[offset + i], where an empty value
--- is told from a missing one by the step's `has_value`. Nothing is written until everything has been read.
-local function apply(batch, key_at, value_at, extras)
-  local checks, charges, leases, writes = batch.checks, batch.charges, batch.leases, batch.writes
+local reply, extras = { struct.pack('<i8', now) }, { false }
+
+-- A batch's keys follow KEYS[key_at] and its values follow ARGV[value_at]. It reads all before it writes any.
+local function apply(batch, key_at, value_at)
+  local dry_run, checks, charges, leases, writes = unpack(batch)
   for i = 1, #checks do
-    if live_record(KEYS[key_at + i]) ~= (checks[i].has_value and ARGV[value_at + i]) or now >= checks[i].ends then
+    local has_value, ends = unpack(checks[i])
+    if live_record(KEYS[key_at + i]) ~= (has_value and ARGV[value_at + i]) or now >= ends then
       local found = {}
       for j = 1, #checks do found[j] = live_record(KEYS[key_at + j]) end
-      extras[#extras + 1] = found
-      return NULL
+      return found
     end
   end
   key_at, value_at = key_at + #checks, value_at + #checks
 
-  local allowed, rooms, states, afters = true, {}, {}, {}
+  local allowed, rooms, changes = true, { 0, 0, 0, 0 }, { false, false, false, false } -- sized, to save regrowing
   for i = 1, #charges do
     local charge, packed = charges[i], stored[KEYS[key_at + i]]
-    local state = packed and cmsgpack.unpack(packed) or nil
+    assert(not packed or #packed == #$NO_STATE, 'a counter holds something else')
+    local state = packed and { struct.unpack($STATE, packed) } or nil
     local room, after = take(charge, state)
     if room < charge.amount then
       allowed, after = allowed and charge.shadow, refuse(charge, state)
     end
-    rooms[i], states[i], afters[i] = room, state or NULL, after or NULL
+    rooms[i], changes[i] = room, after ~= state and after
   end
   for i = 1, #leases do
-    local lease = leases[i]
-    local room = lease_room(KEYS[key_at + #charges + i], lease.action, lease.ceiling)
-    if lease.action == ACQUIRE and room <= 0 then allowed = allowed and lease.shadow end
+    local action, ceiling, _, shadow = unpack(leases[i])
+    local room = lease_room(KEYS[key_at + #charges + i], action, ceiling)
+    if action == $ACQUIRE and room <= 0 then allowed = allowed and shadow end
     rooms[#charges + i] = room
   end
-  if batch.dry_run then return { allowed, rooms, states } end
 
+  local answer = allowed and $ALLOWED or $REFUSED
   for i = 1, #charges do
-    local after = afters[i]
-    if after ~= states[i] and (allowed or rooms[i] < charges[i].amount) then
-      states[i] = after
-      if after == NULL then
-        put(KEYS[key_at + i], false)
-      else
-        put(KEYS[key_at + i], cmsgpack.pack(after), after[1] + after[2])
-      end
+    local key, after = KEYS[key_at + i], changes[i] -- false if it is unchanged, nil if it is forgotten
+    if after ~= false and not dry_run and (allowed or rooms[i] < charges[i].amount) then
+      put(key, after and struct.pack($STATE, unpack(after)), after and after[1] + after[2])
     end
+    answer = answer .. struct.pack('<i8', rooms[i]) .. (stored[key] or $NO_STATE)
   end
-  if allowed then
-    key_at = key_at + #charges
-    for i = 1, #leases do
-      apply_lease(KEYS[key_at + i], leases[i].action, ARGV[value_at + i], leases[i].ends, rooms[#charges + i])
-    end
-    key_at, value_at = key_at + #leases, value_at + #leases
-    for i = 1, #writes do
-      local ends = writes[i].ends
-      put(KEYS[key_at + i], writes[i].has_value and struct.pack('>d', ends) .. ARGV[value_at + i], ends)
-    end
+  key_at = key_at + #charges
+  for i = 1, #leases do
+    local action, _, ends = unpack(leases[i])
+    local room = rooms[#charges + i]
+    if allowed and not dry_run then apply_lease(KEYS[key_at + i], action, ARGV[value_at + i], ends, room) end
+    answer = answer .. struct.pack('<i8', room)
   end
-  return { allowed, rooms, states }
+  key_at, value_at = key_at + #leases, value_at + #leases
+  for i = 1, allowed and not dry_run and #writes or 0 do
+    local has_value, ends = unpack(writes[i])
+    put(KEYS[key_at + i], has_value and struct.pack('<i8', ends) .. ARGV[value_at + i], ends)
+  end
+  return answer
 end
 
-local answers, extras, parsed = {}, { false }, {}
-local key_at, value_at = 0, 2
+local parsed, key_at, value_at = {}, 0, 2
 while ARGV[value_at] do
   local steps = ARGV[value_at]
   local batch = parsed[steps] or cmsgpack.unpack(steps) -- callers of the same limits send the same steps
   parsed[steps] = batch
   -- One damaged key must not fail the other callers who share this trip.
-  local worked, answer = pcall(apply, batch, key_at, value_at, extras)
-  if not worked then
-    extras[#extras + 1], answer = { err = 'ERR ' .. tostring(type(answer) == 'table' and answer.err or answer) }, NULL
-  end
-  answers[#answers + 1] = answer
-  local values = #batch.checks + #batch.leases + #batch.writes
-  key_at, value_at = key_at + values + #batch.charges, value_at + values + 1
+  local worked, answer = pcall(apply, batch, key_at, value_at)
+  if not worked then answer = { err = 'ERR ' .. (answer.err or answer) } end
+  if type(answer) == 'table' then extras[#extras + 1], answer = answer, $NOT_APPLIED end
+  reply[#reply + 1] = answer
+  local values = #batch[2] + #batch[4] + #batch[5]
+  key_at, value_at = key_at + values + #batch[3], value_at + values + 1
 end
-extras[1] = cmsgpack.pack({ now, answers })
-return extras
+extras[1] = table.concat(reply)
+return extras[2] and extras or extras[1]

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import threading
 from collections.abc import Callable
 from weakref import WeakSet
+
+logger = logging.getLogger("caudal")
 
 
 class PerProcess:
@@ -40,12 +43,16 @@ class Background(PerProcess):
     def _run(self, step: Callable[[], bool]) -> None:
         while True:
             self._wanted = False
-            if not step():
-                with self._lock:
-                    self._running = False  # before the last look, so that no request falls between the two
-                    if not self._wanted:
-                        return
-                    self._running = True
+            try:
+                if step():
+                    continue
+            except Exception:
+                logger.exception("%s failed. The next call starts it again.", self._name)
+            with self._lock:
+                self._running = False  # before the last look, so that no request falls between the two
+                if not self._wanted:
+                    return
+                self._running = True
 
 
 def _after_fork() -> None:

@@ -57,7 +57,7 @@ class Cluster(Server):
         )
         answers: defaultdict[int, list[Result]] = defaultdict(list)
         for (tag, call), reply in zip(calls, replies, strict=True):
-            answers[tag] += results(reply, len(call))
+            answers[tag] += results(reply, call)
         return [answers[tag].pop(0) for tag, _ in parts]
 
     def _route(self, commands: list[tuple[int, Command]]) -> list[Any]:

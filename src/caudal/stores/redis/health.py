@@ -1,4 +1,4 @@
-"""What `caudal check` says about one primary. It reads INFO, which hosted services allow and CONFIG is not."""
+"""What `caudal check` says about one primary. It reads INFO, as hosted services often forbid CONFIG."""
 
 from __future__ import annotations
 

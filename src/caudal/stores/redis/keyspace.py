@@ -1,8 +1,8 @@
 """What Caudal's keys are called in Redis, and what they hold. Changing any of this needs a new FORMAT.
 
-    caudal:shop:{9f2c}c:<key>   a counter: its state, as msgpack
+    caudal:shop:{9f2c}c:<key>   a counter: its state, as five 64-bit integers
     caudal:shop:{9f2c}s:<key>   a sorted set of slot holders, scored by deadline
-    caudal:shop:{9f2c}r:<key>   a record: its expiry as a double, then its value
+    caudal:shop:{9f2c}r:<key>   a record: its expiry as one such integer, then its value
 
 The hash tag is a checksum of the subject's first dimension. It comes first, so braces in a value mean nothing.
 """
@@ -19,7 +19,8 @@ FORMAT = b"1"
 FORMAT_KEY = b"\x00format"
 
 COUNTER, SLOTS, RECORD = b"c", b"s", b"r"
-RECORD_EXPIRY = struct.Struct(">d")
+STATE = struct.Struct("<5q")
+NUMBER = struct.Struct("<q")
 
 
 def tag_of(key: bytes) -> int:

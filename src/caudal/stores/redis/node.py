@@ -7,6 +7,7 @@ connections and not its clients, which retry.
 from __future__ import annotations
 
 import ssl
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -28,6 +29,7 @@ _FOR_THE_CALLER = (
     exceptions.TryAgainError,
 )
 _OUTAGE_CODES = frozenset({"BUSY", "CLUSTERDOWN", "MASTERDOWN", "MISCONF", "NOREPLICAS", "READONLY"})
+_JUST_USED_S = 0.001  # too short a rest for a server to have hung up as idle
 _LOGIN_ERRORS = (exceptions.AuthenticationError, exceptions.AuthenticationWrongNumberOfArgsError)
 
 
@@ -52,15 +54,16 @@ class Node(PerProcess):
         super().__init__()
 
     def _start_afresh(self) -> None:
-        self._idle: list[Any] = []
+        self._idle: list[tuple[Any, float]] = []  # each with the time of its last reply
 
     def send(self, commands: Sequence[Command], asking: bool = False) -> list[Any]:
         """The replies, in one round trip, with an exception in place of each that failed."""
         replies = self._exchange(commands, asking)
-        for index, reply in enumerate(replies):
-            if type(reply) is exceptions.NoScriptError:
-                replies[index:] = self._send_script_again(commands[index:], replies[index:], asking)
-                break
+        if exceptions.NoScriptError in map(type, replies):
+            missed = [index for index, reply in enumerate(replies) if type(reply) is exceptions.NoScriptError]
+            again = [(b"EVAL", SOURCES[commands[index][1]], *commands[index][2:]) for index in missed]
+            for index, reply in zip(missed, self._exchange(again, asking), strict=True):
+                replies[index] = reply
         return replies
 
     def ask(self, *command: bytes | str | int) -> Any:
@@ -77,14 +80,7 @@ class Node(PerProcess):
     def close(self) -> None:
         with suppress(IndexError):
             while True:
-                self._idle.pop().disconnect()
-
-    def _send_script_again(self, commands: Sequence[Command], replies: list[Any], asking: bool) -> list[Any]:
-        missed = [index for index, reply in enumerate(replies) if type(reply) is exceptions.NoScriptError]
-        again = [(b"EVAL", SOURCES[commands[index][1]], *commands[index][2:]) for index in missed]
-        for index, reply in zip(missed, self._exchange(again, asking), strict=True):
-            replies[index] = reply
-        return replies
+                self._idle.pop()[0].disconnect()
 
     def _exchange(self, commands: Sequence[Command], asking: bool) -> list[Any]:
         if asking:
@@ -100,18 +96,18 @@ class Node(PerProcess):
                     replies.append(error if isinstance(error, _FOR_THE_CALLER) else self._translate(error))
         except (exceptions.RedisError, OSError) as error:
             return replies + [self._translate(error)] * (len(commands) - len(replies))
-        self._idle.append(connection)
+        self._idle.append((connection, time.monotonic()))
         return replies
 
     def _connection(self) -> Any:
         while True:
             try:
-                connection = self._idle.pop()
+                connection, used_at = self._idle.pop()
             except IndexError:
                 return self._connection_class(**self._options)
             # If the server has hung up, now is the last moment at which we know that nothing was charged.
             try:
-                if not connection.can_read():
+                if time.monotonic() - used_at < _JUST_USED_S or not connection.can_read():
                     return connection
             except exceptions.ConnectionError:
                 pass
@@ -123,6 +119,8 @@ class Node(PerProcess):
         reason = str(error).partition(", with args beginning")[0].rstrip(". ")  # which would quote an AUTH
         if isinstance(error.__cause__, ssl.SSLCertVerificationError):
             return StoreFault(f"{self.name} is not trusted: {reason}. Add ?ssl_ca_certs=FILE to the store's URL.")
+        if isinstance(error.__cause__, ssl.SSLError) and "ALERT" in reason:
+            return StoreFault(f"{self.name} refused TLS: {reason}. Check ssl_certfile in the store's URL.")
         unreachable = isinstance(error, exceptions.ConnectionError | exceptions.TimeoutError | OSError)
         if unreachable or getattr(error, "status_code", None) in _OUTAGE_CODES:
             self.outage = f"{self.name} is unavailable: {reason}."

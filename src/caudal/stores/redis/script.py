@@ -3,16 +3,19 @@
 KEYS   for each batch, the key of each check, charge, lease and write
 ARGV   the time, or nothing for the server's own; then for each batch its steps as msgpack, followed by
        the value of each check, lease and write, since Redis's msgpack cannot read binary
-reply  msgpack of the time and an answer for each batch; then, for each answer that is nil, the records
-       that its checks found or the error that it met
+reply  64-bit integers: the time, then for each batch its verdict, each charge's room and state, and each
+       lease's room. If any batch was not applied, a list: those integers, then for each such batch the
+       records that its checks found or the error that it met
 """
 
 from __future__ import annotations
 
+import struct
 from collections import OrderedDict
 from collections.abc import Sequence
 from hashlib import sha1
 from importlib.resources import files
+from string import Template
 from typing import Any
 
 from msgspec import msgpack
@@ -24,7 +27,7 @@ from caudal.engine.steps import Batch, LeaseAction, Outcome
 from caudal.errors import StoreFault
 from caudal.policy import units
 from caudal.stores import ClockNs
-from caudal.stores.redis.keyspace import COUNTER, RECORD, SLOTS, Keyspace
+from caudal.stores.redis.keyspace import COUNTER, NUMBER, RECORD, SLOTS, STATE, Keyspace
 
 Command = tuple[bytes | str | int, ...]
 Result = Outcome | Exception
@@ -34,7 +37,20 @@ BATCHES_PER_CALL = 64
 _ENCODINGS_KEPT = 16_384
 
 _FIXED, _SLIDING, _BUCKET, _REPLACEMENT = range(4)
+_ALLOWED, _REFUSED, _NOT_APPLIED = range(3)
+_NO_STATE = -1  # in each of a state's places
+
+
+def _in_lua(packed: bytes) -> str:
+    return "'" + "".join(f"\\{byte}" for byte in packed) + "'"
+
+
 _CONSTANTS = {
+    "STATE": "'<i8i8i8i8i8'",
+    "NO_STATE": _in_lua(STATE.pack(*[_NO_STATE] * 5)),
+    "ALLOWED": _in_lua(NUMBER.pack(_ALLOWED)),
+    "REFUSED": _in_lua(NUMBER.pack(_REFUSED)),
+    "NOT_APPLIED": _in_lua(NUMBER.pack(_NOT_APPLIED)),
     "FIXED": _FIXED,
     "SLIDING": _SLIDING,
     "BUCKET": _BUCKET,
@@ -52,8 +68,8 @@ SOURCES: dict[object, str] = {}  # by SHA
 
 
 def _register(flags: str) -> bytes:
-    constants = "".join(f"local {name} = {value}; " for name, value in _CONSTANTS.items())
-    source = f"#!lua flags={flags}\n{constants}{files(__package__).joinpath('apply.lua').read_text()}"
+    body = Template(files(__package__).joinpath("apply.lua").read_text()).substitute(_CONSTANTS)
+    source = f"#!lua flags={flags}\n{body}"
     sha = sha1(source.encode(), usedforsecurity=False).hexdigest().encode()
     SOURCES[sha] = source
     return sha
@@ -62,8 +78,6 @@ def _register(flags: str) -> bytes:
 # Redis turns a script with flags away before it starts, never half-way, if it cannot take writes.
 _STRICT, _EVEN_IF_FULL = _register(""), _register("allow-oom")
 PROBE: Command = (b"EVALSHA", _EVEN_IF_FULL, 0, b"")
-
-_decode = msgpack.Decoder(tuple[int, list[tuple[bool, list[int], list[State | None]] | None]]).decode
 
 
 class Script:
@@ -88,35 +102,48 @@ class Script:
         for key, value, until_us in batch.checks:
             keys.append(name(RECORD, key))
             values.append(value or b"")
-            checks.append({"has_value": value is not None, "ends": until_us})
+            checks.append((value is not None, until_us))
         for key, operation, amount in batch.charges:
             keys.append(name(COUNTER, key))
             charges.append({**_fields(operation), "amount": amount, "shadow": operation.shadow})
         for lease in batch.leases:
             keys.append(name(SLOTS, lease.key))
             values.append(lease.holder)
-            leases.append(
-                {"action": lease.action, "ceiling": lease.ceiling, "ends": lease.until_us, "shadow": lease.shadow}
-            )
+            leases.append((lease.action, lease.ceiling, lease.until_us, lease.shadow))
         for write in batch.writes:
             keys.append(name(RECORD, write.key))
             values.append(write.value or b"")
-            writes.append({"has_value": write.value is not None, "ends": write.expires_us})
-        values[0] = msgpack.encode(
-            {"checks": checks, "charges": charges, "leases": leases, "writes": writes, "dry_run": batch.dry_run}
-        )
+            writes.append((write.value is not None, write.expires_us))
+        values[0] = msgpack.encode((batch.dry_run, checks, charges, leases, writes))
         if batch.degradable and batch.checks and not batch.leases:
             remember(self._encodings, id(batch), (keys, values, batch), _ENCODINGS_KEPT)
         return keys, values, batch
 
 
-def results(reply: Any, count: int) -> list[Result]:
-    """One for each of the `count` batches in a call."""
+def results(reply: Any, batches: Sequence[Batch]) -> list[Result]:
+    """One for each batch of the call."""
     if isinstance(reply, Exception):
-        return [reply] * count
-    extras = iter(reply)
-    now_us, answers = _decode(next(extras))
-    return [Outcome(now_us, *answer) if answer else _not_applied(now_us, next(extras)) for answer in answers]
+        return [reply] * len(batches)
+    packed, *extras = reply if type(reply) is list else (reply,)
+    numbers: Any = struct.unpack(f"<{len(packed) // NUMBER.size}q", packed)
+    now_us, at = numbers[0], 1
+    answers: list[Result] = []
+    for batch in batches:
+        verdict, at = numbers[at], at + 1
+        if verdict == _NOT_APPLIED:
+            answers.append(_not_applied(now_us, extras.pop(0)))
+            continue
+        rooms: list[int] = []
+        states: list[State | None] = []
+        for _ in batch.charges:
+            rooms.append(numbers[at])
+            states.append(None if numbers[at + 1] == _NO_STATE else numbers[at + 1 : at + 6])
+            at += 6
+        for _ in batch.leases:
+            rooms.append(numbers[at])
+            at += 1
+        answers.append(Outcome(now_us, verdict == _ALLOWED, rooms, states))
+    return answers
 
 
 def _not_applied(now_us: int, why: list[bytes | None] | Exception) -> Result:

@@ -46,21 +46,21 @@ class Server:
         calls = in_calls(batches)
         replies = self.send(node, [self._script.command(call, even_if_full) for call in calls])
         applied: list[Result] = []
-        for call, reply in zip(calls, replies, strict=True):
-            applied += results(node.in_a_cluster() if isinstance(reply, AskError) else reply, len(call))
+        for index, reply in enumerate(replies):
+            applied += results(node.in_a_cluster() if isinstance(reply, AskError) else reply, calls[index])
         return applied
 
     def primaries(self, afresh: bool = False) -> list[Node]:
         if self.degraded or self.always_watched:
             self._watcher.keep_running(self._watch)  # on every call, as a forked child has no thread yet
-        if afresh or not self._primaries:
-            if not self.degraded:
-                try:
-                    self._primaries = self._discover()
-                except StoreUnavailable as error:
+        if (afresh or not self._primaries) and not self.degraded:
+            try:
+                self._primaries = self._discover()
+            except StoreUnavailable as error:
+                if not self._primaries:  # or those last known may serve as well as ever
                     self._went_down(str(error))
-            if not self._primaries:
-                raise StoreUnavailable(self._outage)
+        if not self._primaries:
+            raise StoreUnavailable(self._outage)
         return self._primaries
 
     def send(self, node: Node, commands: Sequence[Command], asking: bool = False) -> list[Any]:
@@ -85,6 +85,14 @@ class Server:
     def _probe(self, node: Node) -> None:
         node.ask(*PROBE)
 
+    def _is_back(self, node: Node) -> bool:
+        node.close()  # its idle connections may be as dead as the one that failed
+        try:
+            self._probe(node)
+        except CaudalError as error:
+            return isinstance(error, StoreFault)  # which is no outage, so callers must meet it
+        return True
+
     def _went_down(self, outage: str) -> None:
         self._outage, self.degraded = outage, True
         with suppress(IndexError):
@@ -102,13 +110,9 @@ class Server:
             self.degraded = self.degraded and bool(self._primaries)  # so that callers meet the fault
         except StoreUnavailable:
             pass
-        for node in self._primaries:
-            if node.outage:
-                node.close()  # its idle connections may be as dead as the one that failed
-                with suppress(StoreUnavailable):
-                    with suppress(StoreFault):  # not an outage, so callers must meet it
-                        self._probe(node)
-                    node.outage = None
+        for node in list(self._nodes.values()):
+            if node.outage and (node not in self._primaries or self._is_back(node)):
+                node.outage = None
         if self.degraded and self._primaries and not any(node.outage for node in self._primaries):
             self.degraded, self._announcements = False, [True]
             logger.warning("Redis is back. Decisions are shared again.")
@@ -118,6 +122,8 @@ class Server:
 
 
 def in_calls(batches: Sequence[Batch]) -> list[Sequence[Batch]]:
+    if len(batches) <= BATCHES_PER_CALL:
+        return [batches]
     return [batches[start : start + BATCHES_PER_CALL] for start in range(0, len(batches), BATCHES_PER_CALL)]
 
 

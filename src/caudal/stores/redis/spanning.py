@@ -1,8 +1,9 @@
 """A batch whose keys are in several Cluster slots, which no one script may touch.
 
 1. Look: a dry run in every slot. Most refusals and failed checks end here, with nothing to give back.
-2. Take, slot by slot; then write, in the order given. If a step fails, the earlier ones are undone.
-3. Do what cannot fail: corrections, renewals and releases.
+2. Take, slot by slot; then write, in the order given.
+3. Do what is never refused: corrections, renewals and releases.
+4. If any of that was refused or failed, undo step 2.
 
 Nothing is admitted until every part has been taken, so a race or a crash can only admit too few.
 """
@@ -40,8 +41,9 @@ def apply_in_parts(batch: Batch) -> Program:
         leases=[lease for lease in batch.leases if lease.action not in _NEEDS_ROOM],
     )
     tally = _Tally(batch)
-    looked_at = [tag for tag, part in whole.items() if batch.dry_run or part.checks or tag in takes]
-    yield from tally.send([(tag, replace(whole[tag], writes=(), dry_run=True)) for tag in looked_at])
+    # Bare renewals skip the look, so that one lost shard does not cost the others theirs.
+    looked_at = whole if batch.dry_run or batch.checks or batch.writes or takes else {}
+    yield from tally.send([(tag, replace(part, writes=(), dry_run=True)) for tag, part in looked_at.items()])
     if batch.dry_run or tally.error or tally.stale:
         return tally.result()
     if not tally.allowed:
@@ -53,10 +55,12 @@ def apply_in_parts(batch: Batch) -> Program:
         part = replace(steps, checks=whole[tag].checks)
         yield from tally.send([(tag, part)])
         if not tally.allowed:
-            yield from tally.send(undoing, counts=False)
-            return tally.result()
+            break
         undoing.append((tag, tally.undoing(part)))
-    yield from tally.send(list(certain.items()))
+    else:
+        yield from tally.send(list(certain.items()))
+    if not tally.allowed:
+        yield from tally.send(undoing, counts=False)
     return tally.result()
 
 
@@ -84,8 +88,8 @@ class _Tally:
         """Leave what a refusal leaves. Beside a slot that nobody can have, a charge cannot go through."""
         parts = []
         for key, operation, amount in self._batch.charges:
-            state = self._states.get(key)
-            if self._rooms.get(key, amount) < amount and operation.refuse(state, self._now_us, amount) != state:
+            state = self._states[key]
+            if self._rooms[key] < amount and operation.refuse(state, self._now_us, amount) != state:
                 never = Lease(key, LeaseAction.ACQUIRE, ceiling=0)
                 parts.append((tag_of(key), Batch(charges=((key, operation, amount),), leases=(never,))))
         yield from self.send(parts, counts=False)
@@ -110,10 +114,9 @@ class _Tally:
             return self.error
         if self.stale:
             return Outcome(self._now_us, False, [], [], [self._found[key] for key, _, _ in batch.checks])
-        # What cannot fail may not have been sent, and has the room that it asks for.
-        rooms = [self._rooms.get(key, amount) for key, _, amount in batch.charges]
-        rooms += [self._rooms.get(lease, 0) for lease in batch.leases]
-        return Outcome(self._now_us, self.allowed, rooms, [self._states.get(key) for key, _, _ in batch.charges])
+        keys = [key for key, _, _ in batch.charges]
+        rooms = [self._rooms[key] for key in keys] + [self._rooms[lease] for lease in batch.leases]
+        return Outcome(self._now_us, self.allowed, rooms, [self._states[key] for key in keys])
 
     def _count(self, part: Batch, result: Result) -> None:
         if isinstance(result, Exception):

@@ -7,7 +7,6 @@ import time
 from collections.abc import Awaitable, Iterator, Sequence
 from typing import Any
 
-from msgspec import msgpack
 from msgspec.structs import replace
 from redis.exceptions import OutOfMemoryError
 
@@ -19,7 +18,7 @@ from caudal.stores import ClockNs, Finding
 from caudal.stores.redis.batcher import Batcher
 from caudal.stores.redis.cluster import Cluster
 from caudal.stores.redis.health import examine
-from caudal.stores.redis.keyspace import COUNTER, FORMAT, FORMAT_KEY, RECORD, RECORD_EXPIRY, SLOTS, Keyspace
+from caudal.stores.redis.keyspace import COUNTER, FORMAT, FORMAT_KEY, NUMBER, RECORD, SLOTS, STATE, Keyspace
 from caudal.stores.redis.script import Result, Script
 from caudal.stores.redis.sentinel import Sentinels
 from caudal.stores.redis.server import Server
@@ -60,7 +59,7 @@ class RedisStore:
     def scan_counters(self, prefix: bytes) -> Iterator[tuple[bytes, State]]:
         now_us = self._now_us()
         for key, stored in self._scan(COUNTER, prefix, "GET"):
-            state = msgpack.decode(stored, type=State)
+            state = STATE.unpack(stored)
             if now_us < state[0] + state[1]:
                 yield key, state
 
@@ -70,9 +69,9 @@ class RedisStore:
     def scan_records(self, prefix: bytes) -> Iterator[Write]:
         now_us = self._now_us()
         for key, stored in self._scan(RECORD, prefix, "GET"):
-            expires_us = int(RECORD_EXPIRY.unpack_from(stored)[0])
+            (expires_us,) = NUMBER.unpack_from(stored)
             if now_us < expires_us and key != FORMAT_KEY:
-                yield Write(key, stored[RECORD_EXPIRY.size :], expires_us)
+                yield Write(key, stored[NUMBER.size :], expires_us)
 
     def inspect(self) -> list[Finding]:
         try:
