@@ -201,7 +201,7 @@ def test_spent_counters_and_records_are_swept_so_the_files_level_off(limiter, cl
         for number in range(10):
             limiter.jobs.start("export", client=f"{minute}-{number}")
         clock.advance(8 * 86400)
-        sizes.append([part.env.stat()["entries"] for part in limiter.store._databases()[:2]])
+        sizes.append([part.env.stat()["entries"] for part in limiter.store._files.both()])
     assert max(counters for _, counters in sizes) < 4000
     assert max(records for records, _ in sizes) < 100
 

@@ -23,7 +23,7 @@ _CHUNK = 256
 class Checkpointer:
     """Saves soon after a long quota changes, off the caller's thread. While none does, it has no thread."""
 
-    def __init__(self, databases: Callable[[], tuple[Database, Database, object]]) -> None:
+    def __init__(self, databases: Callable[[], tuple[Database, Database]]) -> None:
         self._databases = databases
         self._timer: threading.Timer | None = None
         self._saving: threading.Thread | None = None
@@ -50,7 +50,7 @@ class Checkpointer:
         self._saving, self._timer = threading.current_thread(), None
         _unsaved.discard(self)
         try:
-            _save_marked(*self._databases()[:2])
+            _save_marked(*self._databases())
         except (lmdb.Error, OSError) as error:
             logger.error("Long quotas were not checkpointed: %s. Check the disk under CAUDAL_STORE.", error)
 

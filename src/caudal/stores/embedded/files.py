@@ -12,10 +12,10 @@ import sys
 import threading
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import lmdb
+from msgspec import Struct
 
 from caudal.errors import StoreFault
 from caudal.stores.embedded import checkpoints
@@ -30,7 +30,7 @@ HEADROOM_BYTES = 4 << 20
 _RECORD_MAP_BYTES = 32 << 30
 
 
-class Databases(NamedTuple):
+class Databases(Struct):
     records: Database
     counters: Database
     cache: RecordCache
@@ -69,6 +69,10 @@ class Files:
                         if self.databases is None:
                             records.env.close()
             return self.databases
+
+    def both(self) -> tuple[Database, Database]:
+        databases = self.databases or self.open()
+        return databases.records, databases.counters
 
     def release(self) -> None:
         with _registry.lock:

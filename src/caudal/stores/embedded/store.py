@@ -12,7 +12,7 @@ import tempfile
 import time
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from sys import getswitchinterval, setswitchinterval
@@ -26,6 +26,7 @@ from caudal.engine.steps import Batch, LeaseAction, Outcome, Write
 from caudal.errors import StoreFault
 from caudal.stores import ClockNs, Finding
 from caudal.stores.embedded import checkpoints, leases
+from caudal.stores.embedded.cache import RecordCache
 from caudal.stores.embedded.database import Database, Transaction
 from caudal.stores.embedded.files import Databases, Files
 from caudal.stores.embedded.layout import (
@@ -54,7 +55,7 @@ class EmbeddedStore:
         with self._faults():
             self._files = Files.at(folder)
             self._files.open()
-        self._checkpointer = checkpoints.Checkpointer(self._files.open)
+        self._checkpointer = checkpoints.Checkpointer(self._files.both)
 
     @classmethod
     def throwaway(cls, clock_ns: ClockNs = time.time_ns) -> Self:
@@ -64,19 +65,65 @@ class EmbeddedStore:
         store._temporary = weakref.finalize(store, _remove_unless_forked, folder, os.getpid())
         return store
 
-    def apply(self, batch: Batch) -> Outcome:
-        files = self._files
+    def apply(self, batch: Batch, durable: Transaction | None = None) -> Outcome:
+        """One function, as every request comes this way and each call would add a few percent."""
+        if (batch.writes or batch.leases) and durable is None and _changes_records(batch):
+            return self._apply_with_records(batch)
+        files, hot = self._files, None
+        allowed, rooms, changes = True, [], []
+        state: State | None
+        states: list[State | None] = []
         try:
             databases = files.databases or files.open()
-            if (batch.writes or batch.leases) and _changes_records(batch):
-                return self._apply_with_records(batch, databases)
             with files.deciding:
-                cache = databases.cache
-                if cache.read_at < cache.last_write[0]:
-                    cache.forget()
-                return self._apply(batch, databases.counters, cache, None)
+                now_us, records = self._clock_ns() // 1000, databases.cache
+                if records.read_at < records.last_write[0]:
+                    records.forget()
+                for key, expected, until_us in batch.checks:
+                    stored = records[key]
+                    if (stored and live_record(stored, now_us)) != expected or now_us >= until_us:
+                        return Outcome(now_us, False, [], [], _found(batch, records, now_us))
+
+                usual_switch_s = getswitchinterval()
+                setswitchinterval(_HURRIED_SWITCH_S)
+                try:
+                    hot = databases.counters.write()
+                    for key, operation, amount in batch.charges:
+                        if stored := hot.get(key):
+                            state = decode_state(stored)
+                        else:
+                            key, state = self._new_counter(key, batch, databases.counters, hot, now_us)
+                        room, after = operation.take(state, now_us, amount)
+                        if room < amount:
+                            allowed = allowed and operation.shadow
+                            after = operation.refuse(state, now_us, amount)
+                        rooms.append(room)
+                        changes.append((key, operation, state, after, room < amount))
+                    if batch.leases:
+                        allowed = self._lease(
+                            batch, databases.counters, hot, durable or hot, now_us, rooms, allowed
+                        )
+
+                    for key, operation, state, after, refused in changes:
+                        if (allowed or refused) and after is not state and not batch.dry_run:
+                            if state := after:
+                                hot.put(key, encode_state(state))
+                            else:
+                                hot.delete(key)
+                            if operation.durable and not self._temporary:
+                                self._checkpointer.mark(hot, key)
+                        states.append(state)
+                    hot.commit()
+                except BaseException:
+                    if hot:
+                        hot.abort()
+                    raise
+                finally:
+                    if usual_switch_s > _HURRIED_SWITCH_S * 2:  # else another store's thread will restore it
+                        setswitchinterval(usual_switch_s)
         except (lmdb.Error, OSError) as error:
             raise self._fault(error) from error
+        return Outcome(now_us, allowed, rooms, states)
 
     async def apply_async(self, batch: Batch) -> Outcome:
         if (batch.writes or batch.leases) and _changes_records(batch):
@@ -85,69 +132,16 @@ class EmbeddedStore:
             return await asyncio.to_thread(self.apply, batch)
         return self.apply(batch)
 
-    def _apply_with_records(self, batch: Batch, databases: Databases) -> Outcome:
-        records = databases.records
-        with records.in_use, records.write() as durable:
-            records.env.reader_check()  # a killed reader would pin old pages for ever
-            checked = {key: durable.get(key) for key, _, _ in batch.checks}
-            outcome = self._apply(batch, databases.counters, checked, durable)
-            if batch.writes and outcome.allowed and not batch.dry_run:
-                _write(durable, batch, outcome.now_us)
-                databases.cache.announce(durable)
-            return outcome
-
-    def _apply(
-        self, batch: Batch, counters: Database, records: Mapping[bytes, bytes | None], durable: Transaction | None
-    ) -> Outcome:
-        now_us = self._clock_ns() // 1000
-        for key, expected, until_us in batch.checks:
-            stored = records[key]
-            if (stored and live_record(stored, now_us)) != expected or now_us >= until_us:
-                found = [live_record(records[key] or b"", now_us) for key, _, _ in batch.checks]
-                return Outcome(now_us, False, [], [], found)
-
-        allowed, rooms, changes = True, [], []
-        state: State | None
-        states: list[State | None] = []
-        usual_switch_s = getswitchinterval()
-        setswitchinterval(_HURRIED_SWITCH_S)
-        hot = None
-        try:
-            hot = counters.write()
-            for key, operation, amount in batch.charges:
-                if stored := hot.get(key):
-                    state = decode_state(stored)
-                else:
-                    key, state = self._new_counter(key, batch, counters, hot, now_us)
-                room, after = operation.take(state, now_us, amount)
-                if room < amount:
-                    allowed = allowed and operation.shadow
-                    after = operation.refuse(state, now_us, amount)
-                if after is not state:
-                    changes.append((len(states), key, after, room < amount, operation))
-                rooms.append(room)
-                states.append(state)
-            if batch.leases:
-                allowed = self._lease(batch, counters, hot, durable or hot, now_us, rooms, allowed)
-
-            for index, key, after, refused, operation in () if batch.dry_run else changes:
-                if allowed or refused:
-                    states[index] = after
-                    if after:
-                        hot.put(key, encode_state(after))
-                    else:
-                        hot.delete(key)
-                    if operation.durable and not self._temporary:
-                        self._checkpointer.mark(hot, key)
-            hot.commit()
-        except BaseException:
-            if hot:
-                hot.abort()
-            raise
-        finally:
-            if usual_switch_s > _HURRIED_SWITCH_S * 2:  # else another thread is in here too, and restores it
-                setswitchinterval(usual_switch_s)
-        return Outcome(now_us, allowed, rooms, states)
+    def _apply_with_records(self, batch: Batch) -> Outcome:
+        with self._faults():
+            databases = self._databases()
+            with databases.records.in_use, databases.records.write() as durable:
+                databases.records.env.reader_check()  # a killed reader would pin old pages for ever
+                outcome = self.apply(batch, durable)
+                if batch.writes and outcome.allowed and not batch.dry_run:
+                    _write(durable, batch, outcome.now_us)
+                    databases.cache.announce(durable)
+                return outcome
 
     def _new_counter(
         self, key: bytes, batch: Batch, counters: Database, hot: Transaction, now_us: int
@@ -194,9 +188,7 @@ class EmbeddedStore:
     def scan_leases(self, prefix: bytes) -> Iterator[tuple[bytes, int]]:
         now_us = self._clock_ns() // 1000
         with self._faults():
-            entries = (
-                key for database in self._databases()[:2] for key, _ in database.scan(LEASE_DEADLINE + prefix)
-            )
+            entries = (key for database in self._files.both() for key, _ in database.scan(LEASE_DEADLINE + prefix))
             yield from Counter(leases.set_key(key) for key in entries if now_us < leases.deadline_us(key)).items()
 
     def scan_records(self, prefix: bytes) -> Iterator[Write]:
@@ -242,6 +234,10 @@ class EmbeddedStore:
 
 def _changes_records(batch: Batch) -> bool:
     return bool(batch.writes) or any(lease.durable for lease in batch.leases)
+
+
+def _found(batch: Batch, records: RecordCache, now_us: int) -> list[bytes | None]:
+    return [live_record(records[key] or b"", now_us) for key, _, _ in batch.checks]
 
 
 def _write(durable: Transaction, batch: Batch, now_us: int) -> None:
