@@ -55,7 +55,6 @@ def test_rates_as_people_write_them(text, rate):
         (LIMIT + "cost = 6", "more than the limit ever holds"),
         (LIMIT + "concurrent = 6", "does not go with concurrent"),
         (LIMIT + 'shadow = "yes"', "must be true or false"),
-        (LIMIT + "count_statuses = [401]", "needs a match"),
         (LIMIT + 'match = ["api/**"]', "is not a pattern"),
         (LIMIT + 'match = ["/api*"]', 'has the segment "api*"'),
         (LIMIT + 'match = ["/users/<id>"]', 'has the segment "<id>"'),

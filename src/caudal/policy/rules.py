@@ -122,8 +122,6 @@ def _read_rate_limit(table: Table, shared: dict[str, Any]) -> RateLimit:
         table.fail("penalize_retries", 'takes from the next window, so it needs algorithm = "fixed-window".')
     if limit.algorithm == "token-bucket" and allowed.period.months:
         table.fail("rate", f'"{allowed}" follows the calendar, but a bucket refills evenly. Write it per "30d".')
-    if limit.count_statuses and not limit.match:
-        table.fail("count_statuses", "needs a match, as only a request has a status. In code, use settle.")
     if 0 < (limit.burst or limit.ceiling) < limit.cost:
         table.fail("cost", f"{limit.cost} is more than the limit ever holds. Lower it, or raise the limit.")
     return limit
