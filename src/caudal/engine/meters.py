@@ -52,7 +52,7 @@ class Meter(Operation, frozen=True, kw_only=True):
 
     def reset_us(self, state: State | None, now_us: int) -> int:
         """When more room is next due."""
-        return self.current(state, now_us)[0]
+        return state[0] if state and now_us < state[0] else self.period.around(now_us)[1]
 
     def correct(self, state: State, now_us: int, change: int, charged: State) -> State:
         """Add `change` to a charge that left the state as `charged`."""

@@ -11,7 +11,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from itertools import cycle
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -45,13 +45,14 @@ class Item(Struct, frozen=True, gc=False):
     terms: tuple[Terms, ...]  # narrowest subject first
 
 
-class Plan(Struct, frozen=True, gc=False):
+class Plan(Struct, gc=False):
     items: tuple[Item, ...]  # in the order of the batch's charges, then its leases
     batch: Batch
     subject: dict[str, str]
     banned_until_us: int
     exempt: bool
     policy: Policy
+    wording: Any = None  # the parts of its response headers that never change, kept here by the HTTP layer
 
 
 class Planner:
@@ -101,7 +102,7 @@ class Planner:
 
     def _build(self, names: tuple[str, ...], given: Mapping[str, Value], cost: Cost) -> Plan:
         subject = self.subjects.canonical(given)
-        exempt = IP in given and str(given[IP]) in self.policy.exempt
+        exempt = IP in given and self.policy.exempts(str(given[IP]))
         # Each subject's terms are read once, so that other threads cannot change them half-way.
         parts, assumed = {}, {}
         for dimension, value in subject.items():

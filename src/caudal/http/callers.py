@@ -22,22 +22,30 @@ class Address(Struct, frozen=True, gc=False):
     exempt: bool
 
 
+_LOOPBACK = Address("127.0.0.1", trusted=False, exempt=False)  # also a test client, which has no address
+_UNKNOWN = Address("0.0.0.0", trusted=False, exempt=False)
+
+
 class Callers:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._look_up = lru_cache(maxsize=16_384)(self._describe)
         self._nowhere = Address(UNIX, UNIX in policy.trusted_proxies, exempt=False)
-        self._loopback = Address("127.0.0.1", trusted=False, exempt=False)
 
     def peer(self, host: str) -> Address:
-        return self._look_up(host[:_LONGEST_HOP]) or (self._nowhere if host == UNIX else self._loopback)
+        return self._look_up(host[:_LONGEST_HOP]) or (self._nowhere if host == UNIX else _LOOPBACK)
 
     def is_through_proxy(self, request: Request) -> bool:
         return not request.peer_is_hearsay and self.peer(request.peer).trusted
 
     def address(self, request: Request) -> Address:
         if request.peer_is_hearsay:
-            return self.peer(request.peer) if self._policy.trusted_proxies else self._loopback
+            # With no proxy of ours in front, uvicorn believed the header because the peer was loopback.
+            return (
+                (self._look_up(request.peer[:_LONGEST_HOP]) or _UNKNOWN)
+                if self._policy.trusted_proxies
+                else _LOOPBACK
+            )
         address = self._look_up(request.peer) or self.peer(request.peer)
         if address.trusted and (forwarded := request.header(self._policy.forwarded_header)):
             for hop in reversed(forwarded.rsplit(",", _MOST_HOPS)):

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from caudal.engine.decision import Decision
-from caudal.engine.meters import TokenBucket
-from caudal.engine.planner import Item
+from caudal.engine.meters import Meter, TokenBucket
+from caudal.engine.planner import Item, Plan
+from caudal.policy.model import NEW_KEYS
 from caudal.policy.units import SECOND_US, whole_seconds
 
 Headers = list[tuple[str, str]]
@@ -14,24 +15,38 @@ Headers = list[tuple[str, str]]
 NAMES = ("ratelimit", "ratelimit-policy", "x-ratelimit-limit", "x-ratelimit-remaining", "x-ratelimit-reset")
 
 
+_LARGEST = 10**15 - 1  # that a structured field can hold
+
+
 def limit_headers(decisions: Sequence[Decision], with_x_ratelimit: bool) -> Headers:
-    """Shadow limits are left out, or clients would pace themselves by a limit that is not in force."""
-    policies, limits = [], []
+    policies = limits = ""
     for decision in decisions:
-        remaining, reset_after = decision.remaining, decision.reset_after
-        for item in decision.plan.items:
-            if not item.rule.shadow:
-                name = item.rule.name
-                policies.append(_policy(item))
-                reset = f";t={reset_after[name]}" if item.meter else ""
-                limits.append(f'"{name}";r={min(remaining[name], _LARGEST)}{reset}')
+        plan, now_us, remaining = decision.plan, decision.outcome.now_us, decision.remaining
+        shown, policy = plan.wording or _word(plan)
+        policies += policy
+        for index, name, meter in shown:
+            left = remaining[name]
+            limits += f', "{name}";r={left if left < _LARGEST else _LARGEST}'
+            if meter:
+                limits += f";t={-((now_us - meter.reset_us(decision.outcome.states[index], now_us)) // SECOND_US)}"
     if not limits:
         return []
-    headers = [("ratelimit", ", ".join(limits)), ("ratelimit-policy", ", ".join(policies))]
+    headers = [("ratelimit", limits[2:]), ("ratelimit-policy", policies[2:])]
     return headers + _x_ratelimit(decisions) if with_x_ratelimit else headers
 
 
-_LARGEST = 10**15 - 1  # that a structured field can hold
+def _word(plan: Plan) -> tuple[list[tuple[int, str, Meter | None]], str]:
+    shown = [(index, item) for index, item in enumerate(plan.items) if _is_shown(item)]
+    plan.wording = wording = (
+        [(index, item.rule.name, item.meter) for index, item in shown],
+        "".join([f", {_policy(item)}" for _, item in shown]),
+    )
+    return wording
+
+
+def _is_shown(item: Item) -> bool:
+    """Clients pace themselves by these, so leave out what is not in force on their next call."""
+    return not item.rule.shadow and item.rule.name != NEW_KEYS
 
 
 def _policy(item: Item) -> str:
@@ -50,7 +65,7 @@ def _x_ratelimit(decisions: Sequence[Decision]) -> Headers:
         (decision.remaining[item.rule.name], -item.meter.reset_us(state, decision.outcome.now_us), item.ceiling)
         for decision in decisions
         for item, state in zip(decision.plan.items, decision.outcome.states, strict=False)
-        if item.meter and not item.rule.shadow
+        if item.meter and _is_shown(item)
     ]
     if not readings:
         return []

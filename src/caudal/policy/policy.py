@@ -66,6 +66,10 @@ class Policy:
         policy._read(tables)
         return policy
 
+    def exempts(self, address: str) -> bool:
+        """Never a trusted proxy's own address, or a request that lost its forwarding header would go free."""
+        return address in self.exempt and address not in self.trusted_proxies
+
     def _read(self, tables: Mapping[str, object]) -> None:
         top = Table(tables, self.source).only(PolicyTables.__optional_keys__)
         # Not read as `text`, whose complaint would show a URL's password.

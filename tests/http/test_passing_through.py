@@ -1,0 +1,168 @@
+"""Streams, WebSockets, lifespan and frameworks' own error pages, under the raw middleware."""
+
+import asyncio
+import io
+from contextlib import asynccontextmanager
+from wsgiref.util import setup_testing_defaults
+from wsgiref.validate import validator
+
+import flask
+import pytest
+from starlette.applications import Starlette
+from starlette.middleware.base import BaseHTTPMiddleware
+from starlette.responses import PlainTextResponse
+from starlette.routing import Mount, Route, WebSocketRoute
+from starlette.testclient import TestClient, WebSocketDenialResponse
+
+from caudal import asgi, wsgi
+
+POLICY = """
+[limits.standard]
+rate = "2/minute"
+per = "ip"
+match = ["/api/**"]
+[limits.streams]
+concurrent = 1
+per = "ip"
+match = ["/stream"]
+[limits.logins]
+rate = "2/minute"
+per = "ip"
+match = ["/login"]
+count_statuses = [401]
+[limits.never]
+rate = "0/minute"
+per = []
+"""
+
+
+@pytest.fixture
+def limiter(limiter_for):
+    return limiter_for(POLICY)
+
+
+def used(limiter, name):
+    return limiter.usage(ip="127.0.0.1")[name].used
+
+
+@pytest.mark.parametrize("way", ["wrapped", "added", "both", "around other middleware"])
+def test_starlette_keeps_its_lifespan_and_its_mounts_and_404s_are_covered(limiter, way):
+    events = []
+
+    @asynccontextmanager
+    async def lifespan(app):
+        events.append("started")
+        yield
+
+    inner = Starlette(routes=[Route("/x", lambda request: PlainTextResponse("x"))])
+    app = Starlette(
+        routes=[Mount("/api", inner), Route("/never", lambda request: limiter.require("never"))], lifespan=lifespan
+    )
+    if way == "around other middleware":
+        app.add_middleware(BaseHTTPMiddleware, dispatch=lambda request, call_next: call_next(request))
+    if way != "wrapped":
+        app.add_middleware(asgi.RateLimitMiddleware, limiter=limiter)
+    if way in ("wrapped", "both"):
+        app = asgi.RateLimitMiddleware(app, limiter=limiter)
+    with TestClient(app) as client:
+        assert [client.get(path).status_code for path in ("/api/x", "/api/missing", "/api/x")] == [200, 404, 429]
+        refusal = client.get("/never")
+    assert (refusal.status_code, refusal.json()["violated-policies"], events) == (429, ["never"], ["started"])
+    assert "retry-after" not in refusal.headers
+
+
+def test_a_websocket_holds_its_slot_and_another_is_refused_with_the_429(limiter):
+    async def echo(socket):
+        await socket.accept()
+        async for text in socket.iter_text():
+            await socket.send_text(text)
+
+    client = TestClient(
+        asgi.RateLimitMiddleware(Starlette(routes=[WebSocketRoute("/stream", echo)]), limiter=limiter)
+    )
+    with client.websocket_connect("/stream") as socket:
+        socket.send_text("hello")
+        assert socket.receive_text() == "hello"
+        with pytest.raises(WebSocketDenialResponse) as denial, client.websocket_connect("/stream"):
+            pass
+        assert (denial.value.status_code, denial.value.headers["retry-after"]) == (429, "5")
+    assert used(limiter, "streams") == 0
+
+
+def test_an_asgi_stream_is_not_buffered_and_holds_its_slot_to_the_last_chunk(limiter):
+    seen = []
+
+    async def app(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200})
+        for more in (True, True, False):
+            await send({"type": "http.response.body", "body": b"x", "more_body": more})
+            seen.append("made")
+
+    async def send(message):
+        seen.append(used(limiter, "streams"))
+
+    scope = {"type": "http", "path": "/stream", "headers": [], "client": ("127.0.0.1", 9)}
+    asyncio.run(asgi.RateLimitMiddleware(app, limiter=limiter)(scope, None, send))
+    assert seen == [1, 1, "made", 1, "made", 0, "made"]
+
+
+def test_a_caller_who_hangs_up_is_given_nothing_back(limiter):
+    async def app(scope, receive, send):
+        await receive()
+        await send({"type": "http.response.start", "status": 400})
+
+    async def receive():
+        return {"type": "http.disconnect"}
+
+    scope = {"type": "http", "path": "/login", "headers": [], "client": ("127.0.0.1", 9)}
+    asyncio.run(asgi.RateLimitMiddleware(app, limiter=limiter)(scope, receive, lambda message: asyncio.sleep(0)))
+    assert used(limiter, "logins") == 1
+
+
+def start_wsgi(app, limiter, path):
+    environ = {
+        "PATH_INFO": path,
+        "SCRIPT_NAME": "",
+        "QUERY_STRING": "",
+        "REMOTE_ADDR": "127.0.0.1",
+        "wsgi.errors": io.StringIO(),
+    }
+    setup_testing_defaults(environ)
+    statuses = []
+    return validator(wsgi.RateLimitMiddleware(app, limiter=limiter))(
+        environ, lambda status, *_: statuses.append(status)
+    ), statuses
+
+
+def test_a_wsgi_stream_holds_its_slot_until_it_is_closed_even_half_read(limiter):
+    closed = []
+
+    def app(environ, start_response):
+        start_response("200 OK", [("Content-Type", "text/plain")])
+        try:
+            yield from [b"one", b"two"]
+        finally:
+            closed.append(True)
+
+    body, _ = start_wsgi(app, limiter, "/stream")
+    assert (next(body), used(limiter, "streams")) == (b"one", 1)
+    body.close()
+    assert (closed, used(limiter, "streams")) == ([True], 0)
+
+
+def test_refused_in_a_wsgi_generator_becomes_the_429(limiter):
+    def app(environ, start_response):
+        yield limiter.require("never")
+
+    body, statuses = start_wsgi(app, limiter, "/")
+    assert b"never" in b"".join(body)
+    body.close()
+    assert statuses == ["429 Too Many Requests"]
+
+
+def test_refused_in_a_flask_view_becomes_the_429(limiter):
+    app = flask.Flask(__name__)
+    app.get("/never")(lambda: limiter.require("never"))
+    app.wsgi_app = wsgi.RateLimitMiddleware(app.wsgi_app, limiter=limiter)
+    reply = app.test_client().get("/never")
+    assert (reply.status_code, reply.json["violated-policies"]) == (429, ["never"])
