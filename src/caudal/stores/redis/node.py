@@ -88,7 +88,8 @@ class Node(PerProcess):
         replies: list[Any] = []
         try:
             connection = self._connection()
-            connection.send_packed_command([b"".join(map(pack_command, commands))], check_health=False)
+            packed = b"".join(map(pack_command, commands))  # type: ignore[arg-type]  # its stub allows one word
+            connection.send_packed_command([packed], check_health=False)
             for _ in commands:
                 try:
                     replies.append(connection.read_response())
