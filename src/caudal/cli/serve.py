@@ -30,7 +30,9 @@ def serve(
     tls_cert: Annotated[Path | None, typer.Option(metavar="FILE", help="Serve HTTPS with this PEM chain.")] = None,
     tls_key: Annotated[Path | None, typer.Option(metavar="FILE", help="Its key, if in another file.")] = None,
     header_timeout: Annotated[float, typer.Option(min=0.1, help="Seconds for a caller to send its headers.")] = 10,
-    upstream_timeout: Annotated[float, typer.Option(min=0.1, help="Seconds that an exchange may stall.")] = 60,
+    stall_timeout: Annotated[
+        float, typer.Option(min=0.1, max=86400, help="Seconds that either side may stall.")
+    ] = 60,
     drain_timeout: Annotated[int, typer.Option(min=0, help="Seconds for requests to end after SIGTERM.")] = 30,
 ) -> None:
     """Enforce the policy as a gateway, around a Python app, or for the proxy that you already run."""
@@ -57,7 +59,7 @@ def serve(
             tls_cert=tls_cert,
             tls_key=tls_key,
             header_timeout_s=header_timeout,
-            upstream_timeout_s=upstream_timeout,
+            stall_timeout_s=stall_timeout,
             drain_timeout_s=drain_timeout,
         )
     )

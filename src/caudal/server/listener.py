@@ -87,10 +87,12 @@ class Listener:
                 ticket.release()
 
 
-def bind(host: str, port: int) -> socket.socket:
+def bind(host: str, port: int, stall_timeout_s: float) -> socket.socket:
     """It does not listen yet: an open port means that a worker is ready."""
     listening = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     listening.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux then drops a caller who stops reading
+        listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(stall_timeout_s * 1000))
     try:
         listening.bind((host.strip("[]"), port))
     except OSError as error:

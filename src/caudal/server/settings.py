@@ -19,5 +19,5 @@ class Settings(Struct, frozen=True, kw_only=True):
     tls_cert: Path | None
     tls_key: Path | None
     header_timeout_s: float
-    upstream_timeout_s: float
+    stall_timeout_s: float
     drain_timeout_s: int

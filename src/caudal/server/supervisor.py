@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import multiprocessing
 import os
+import resource
 import signal
 import socket
 import threading
@@ -13,7 +14,8 @@ from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 
-from caudal.errors import CaudalError
+from caudal.errors import CaudalError, PolicyError
+from caudal.limiter.opening import MEMORY, locate
 from caudal.server.listener import Ports, bind, url_of
 from caudal.server.policy_file import PolicyFile
 from caudal.server.settings import Settings
@@ -31,11 +33,16 @@ def run(settings: Settings) -> None:
     """Serve until SIGTERM or SIGINT. A mistake raises before anything is served."""
     _log_to_stderr()
     policy_file = PolicyFile(settings.policy)
+    if settings.workers > 1 and locate(policy_file.policy, None).lower() == MEMORY:
+        raise PolicyError(f"Workers cannot share a {MEMORY} store. Set `store` to a folder or a Redis URL.")
+    with suppress(ValueError, OSError):  # the usual 1,024 open files are only 500 callers
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with ExitStack() as stack:
-        public = stack.enter_context(bind(settings.host, settings.port))
+        public = stack.enter_context(bind(settings.host, settings.port, settings.stall_timeout_s))
         admin = None
         if settings.admin_port is not None:
-            admin = stack.enter_context(bind(settings.admin_host, settings.admin_port))
+            admin = stack.enter_context(bind(settings.admin_host, settings.admin_port, settings.stall_timeout_s))
         ports = Ports(public, admin)
         if settings.workers == 1:
             Worker(settings, policy_file, ports, on_ready=lambda: _announce(settings, ports)).run()

@@ -110,7 +110,7 @@ class Worker(uvicorn.Server):
             # Its own middleware stays in charge: its identity= functions may need the layers around it.
             return self._app, ConnectionGuard(gate).admit
         if self._settings.upstream:
-            self._gateway = Gateway(self._settings.upstream, self._settings.upstream_timeout_s, limiter)
+            self._gateway = Gateway(self._settings.upstream, self._settings.stall_timeout_s, limiter)
         if inner := self._app or self._gateway:
             middleware = RateLimitMiddleware(inner, limiter)
             return middleware, ConnectionGuard(middleware.gate).admit

@@ -54,9 +54,11 @@ class Exchange:
                 timer.cancel()
             if self._attendant:
                 self._attendant.cancel()
-            if not reusable:
+            if reusable:
+                connection.release()
+            else:
                 line.abort()
-            connection.release()
+                connection.close()
 
     def _send_head(self, line: ResponseHandler, head: Head) -> None:
         line.set_response_params(
@@ -86,6 +88,8 @@ class Exchange:
             chunk = body.read_nowait()
             if not chunk and not body.at_eof():
                 chunk = await self._wait_for_more(body, answer.headers.get("content-type", ""))
+            if self._failure:  # our cutting the line is not the end of the body
+                raise ConnectionAbortedError
             more = not body.at_eof()
             await self._send({"type": "http.response.body", "body": chunk, "more_body": more})
 

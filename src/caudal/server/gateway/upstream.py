@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import asyncio
 import ssl
-from collections.abc import Awaitable
 from contextlib import suppress
 from http import HTTPStatus
 
@@ -50,8 +49,12 @@ class Upstream:
         self._destination = ClientRequest("GET", self.url, loop=asyncio.get_running_loop())
         self._connect_timeout = ClientTimeout(connect=min(timeout_s, _MOST_CONNECT_S))
 
-    def connect(self) -> Awaitable[Connection]:
-        return self._pool.connect(self._destination, [], self._connect_timeout)
+    async def connect(self) -> Connection:
+        while True:
+            connection = await self._pool.connect(self._destination, [], self._connect_timeout)
+            if not (connection.protocol and connection.protocol.should_close and not connection.closed):
+                return connection
+            connection.close()  # it spoke while idle, and that is no answer to this caller
 
     async def close(self) -> None:
         await self._pool.close()

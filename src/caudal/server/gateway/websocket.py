@@ -44,23 +44,38 @@ async def relay_websocket(
 ) -> None:
     await receive()  # websocket.connect
     line = ClientConnection(_Handshake(head, subprotocols), ping_interval=None, max_queue=1)
-    transport = None
     try:
-        try:
-            async with asyncio.timeout(upstream.timeout_s):
-                transport, _ = await asyncio.get_running_loop().create_connection(
-                    lambda: line, upstream.url.raw_host or "", upstream.url.port or 0, ssl=upstream.tls
-                )
-                await line.handshake(user_agent_header=None)
-        except InvalidStatus as denial:
-            await _pass_denial(denial.response, send)
-        except (OSError, WebSocketException) as error:
-            raise Failure.of_upstream(error) from error
+        async with asyncio.timeout(upstream.timeout_s):
+            transport, _ = await asyncio.get_running_loop().create_connection(
+                lambda: line, upstream.url.raw_host or "", upstream.url.port or 0, ssl=upstream.tls
+            )
+    except OSError as error:
+        raise Failure.of_upstream(error) from error
+    try:
+        if denial := await _shake_hands(line, receive, upstream.timeout_s):
+            await _pass_denial(denial, send)
         else:
-            await _converse(line, receive, send)
+            await _converse(line, receive, send, upstream.timeout_s)
     finally:
-        if transport:
-            transport.abort()
+        transport.abort()
+
+
+async def _shake_hands(line: ClientConnection, receive: Receive, timeout_s: float) -> Response | None:
+    async def hang_up_with_caller() -> None:
+        await receive()
+        line.transport.abort()
+
+    watch = asyncio.create_task(hang_up_with_caller())
+    try:
+        async with asyncio.timeout(timeout_s):
+            await line.handshake(user_agent_header=None)
+    except InvalidStatus as denial:
+        return denial.response
+    except (OSError, WebSocketException) as error:
+        raise Failure.of_upstream(error) from error
+    finally:
+        watch.cancel()
+    return None
 
 
 async def _pass_denial(response: Response, send: Send) -> None:
@@ -69,7 +84,7 @@ async def _pass_denial(response: Response, send: Send) -> None:
     await send({"type": "websocket.http.response.body", "body": bytes(response.body)})
 
 
-async def _converse(line: ClientConnection, receive: Receive, send: Send) -> None:
+async def _converse(line: ClientConnection, receive: Receive, send: Send, timeout_s: float) -> None:
     assert line.response
     await send(
         {"type": "websocket.accept", "subprotocol": line.subprotocol, "headers": _headers_of(line.response)}
@@ -78,11 +93,14 @@ async def _converse(line: ClientConnection, receive: Receive, send: Send) -> Non
     try:
         while (message := await receive())["type"] == "websocket.receive":
             with suppress(ConnectionClosed):  # the other direction tells the caller
-                await line.send(message["text"] if "text" in message else message["bytes"])
+                async with asyncio.timeout(timeout_s):
+                    await line.send(message["text"] if "text" in message else message["bytes"])
+    except TimeoutError:  # the upstream has stopped reading
+        return await send({"type": "websocket.close", "code": CloseCode.GOING_AWAY})
     finally:
         to_caller.cancel()
     code: int = message["code"]
-    await line.close(_SENDABLE.get(code, code), message.get("reason") or "")
+    return await line.close(_SENDABLE.get(code, code), message.get("reason") or "")
 
 
 async def _pass_to_caller(line: ClientConnection, send: Send) -> None:
