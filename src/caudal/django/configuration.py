@@ -23,7 +23,7 @@ _default_limiter = cache(Limiter)
 def get_limiter() -> Limiter:
     """The setting CAUDAL_LIMITER, which is a `Limiter` or the dotted path of one. Default: `Limiter()`."""
     limiter = getattr(settings, "CAUDAL_LIMITER", None) or _default_limiter()
-    return limiter if isinstance(limiter, Limiter) else import_string(limiter)  # type: ignore[no-any-return]
+    return limiter if isinstance(limiter, Limiter) else import_string(limiter)
 
 
 def counts_by_user(limiter: Limiter, names: Iterable[str]) -> bool:

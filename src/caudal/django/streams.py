@@ -12,7 +12,7 @@ from caudal.http.gate import Visit
 
 
 def leave_after(response: Any, visit: Visit) -> None:
-    chunks = response.streaming_content
+    chunks = response._iterator  # `streaming_content` refers to the response, which would delay the finalizer
     response.streaming_content = _relayed_async(chunks, visit) if response.is_async else _relayed(chunks, visit)
     response._resource_closers.append(partial(visit.gate.leave, visit))  # for a stream that is cut short
     # Django never closes a response that other middleware replaces, or whose caller hangs up on its way out.

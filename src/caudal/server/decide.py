@@ -12,6 +12,7 @@ from urllib.parse import unquote
 from caudal.asgi import Receive, Scope, Send, send_response
 from caudal.errors import PolicyError
 from caudal.http.gate import VISIT, Gate
+from caudal.http.headers import Headers
 from caudal.http.refusals import Response
 from caudal.http.request import AsgiRequest
 from caudal.limiter import Limiter
@@ -20,7 +21,6 @@ from caudal.policy.model import ConcurrencyLimit
 
 NGINX_PATH = "/nginx"
 
-_NO_BODY = ("content-length", "0")
 _CONTROLS_TO_SPACES = dict.fromkeys([*range(32), 127], " ")
 
 
@@ -44,9 +44,12 @@ class DecisionService:
             return _complaint(400, f"The proxy must send x-forwarded-method, x-forwarded-uri and {forwarded}.")
         visit = await gate.check_async(request)
         del request.raw[VISIT]  # the visit holds the scope, and a cycle would wait for the collector
-        if not visit.refusal:
-            return Response(200, [_NO_BODY, *gate.headers(visit)], b"")
-        return _packed_for_nginx(visit.refusal) if scope["path"] == NGINX_PATH else visit.refusal
+        if not (refusal := visit.refusal):
+            return _response(200, gate.headers(visit))
+        # A HEAD's refusal states the length of a body that it lacks, and the proxy asked us with a GET.
+        headers = [header for header in refusal.headers if header[0] != "content-length"]
+        answer = _packed_for_nginx if scope["path"] == NGINX_PATH else _response
+        return answer(refusal.status, headers, refusal.body)
 
 
 def _as_described(scope: Scope) -> Scope:
@@ -63,16 +66,18 @@ def _as_described(scope: Scope) -> Scope:
     }
 
 
-def _packed_for_nginx(refusal: Response) -> Response:
+def _response(status: int, headers: Headers, body: bytes = b"") -> Response:
+    return Response(status, [("content-length", str(len(body))), *headers], body)
+
+
+def _packed_for_nginx(status: int, headers: Headers, body: bytes) -> Response:
     """`auth_request` drops the body and turns a 429 into a 500, so both travel in the headers of a 403."""
-    body = refusal.body.decode(errors="replace").translate(_CONTROLS_TO_SPACES).strip()
-    headers = [header for header in refusal.headers if header[0] != "content-length"]
-    return Response(403, [_NO_BODY, *headers, ("caudal-status", str(refusal.status)), ("caudal-body", body)], b"")
+    one_line = body.decode(errors="replace").translate(_CONTROLS_TO_SPACES).strip()
+    return _response(403, [*headers, ("caudal-status", str(status)), ("caudal-body", one_line)])
 
 
 def _complaint(status: int, message: str) -> Response:
-    body = f"{message}\n".encode()
-    return Response(status, [("content-type", "text/plain"), ("content-length", str(len(body)))], body)
+    return _response(status, [("content-type", "text/plain")], f"{message}\n".encode())
 
 
 def _reject_what_cannot_be_enforced(policy: Policy) -> None:
