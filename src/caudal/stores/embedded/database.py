@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import islice, takewhile
 from pathlib import Path
@@ -44,11 +45,13 @@ class Database:
         # Readers pin old pages, which a file that changes with every request cannot afford.
         self.read: Begin = env.begin if synced else self.write
 
-    def scan(self, prefix: bytes) -> Iterator[tuple[bytes, bytes]]:
+    def scan(
+        self, prefix: bytes, each_chunk: Callable[[], AbstractContextManager[None]] = nullcontext
+    ) -> Iterator[tuple[bytes, bytes]]:
         """In short transactions, so that decisions go on meanwhile."""
         start = prefix or FIRST_ENGINE_KEY
         while True:
-            with self.in_use, self.read() as transaction:
+            with self.in_use, each_chunk(), self.read() as transaction:
                 chunk = list(islice(entries_from(transaction, start, prefix), _SCAN_CHUNK))
             yield from chunk
             if len(chunk) < _SCAN_CHUNK:

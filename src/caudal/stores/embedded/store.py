@@ -11,9 +11,10 @@ import shutil
 import tempfile
 import time
 import weakref
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from heapq import merge
+from itertools import groupby
 from pathlib import Path
 from sys import getswitchinterval, setswitchinterval
 from typing import Self
@@ -180,7 +181,7 @@ class EmbeddedStore:
     def scan_counters(self, prefix: bytes) -> Iterator[tuple[bytes, State]]:
         now_us = self._clock_ns() // 1000
         with self._faults():
-            for key, stored in self._databases().counters.scan(prefix):
+            for key, stored in self._databases().counters.scan(prefix, self._hurrying):
                 state = decode_state(stored)
                 if now_us < state[0] + state[1]:
                     yield key, state
@@ -188,8 +189,10 @@ class EmbeddedStore:
     def scan_leases(self, prefix: bytes) -> Iterator[tuple[bytes, int]]:
         now_us = self._clock_ns() // 1000
         with self._faults():
-            entries = (key for database in self._files.both() for key, _ in database.scan(LEASE_DEADLINE + prefix))
-            yield from Counter(leases.set_key(key) for key in entries if now_us < leases.deadline_us(key)).items()
+            entries = merge(*(database.scan(LEASE_DEADLINE + prefix) for database in self._files.both()))
+            held = (leases.set_key(key) for key, _ in entries if now_us < leases.deadline_us(key))
+            for key, holders in groupby(held):
+                yield key, sum(1 for _ in holders)
 
     def scan_records(self, prefix: bytes) -> Iterator[Write]:
         now_us = self._clock_ns() // 1000
@@ -217,6 +220,18 @@ class EmbeddedStore:
 
     def _databases(self) -> Databases:
         return self._files.databases or self._files.open()
+
+    @contextmanager
+    def _hurrying(self) -> Iterator[None]:
+        """What `apply` does about the GIL, for a scan that holds the same lock."""
+        with self._files.deciding:
+            usual_switch_s = getswitchinterval()
+            setswitchinterval(_HURRIED_SWITCH_S)
+            try:
+                yield
+            finally:
+                if usual_switch_s > _HURRIED_SWITCH_S * 2:
+                    setswitchinterval(usual_switch_s)
 
     @contextmanager
     def _faults(self) -> Iterator[None]:
