@@ -1,4 +1,5 @@
 import asyncio
+import os
 import subprocess
 import sys
 from collections import Counter
@@ -16,10 +17,11 @@ rate = "600/minute"
 per = "ip"
 match = ["/api/**"]
 """
+GUNICORN = "gunicorn tests.workers.apps:wsgi --workers 4 --bind 127.0.0.1:{port}"
 SERVERS = {
     "uvicorn": "uvicorn tests.workers.apps:asgi --workers 4 --port {port} --lifespan off --no-access-log",
-    "gunicorn": "gunicorn tests.workers.apps:wsgi --workers 4 --bind 127.0.0.1:{port}",
-    "gunicorn-preload-threads": "gunicorn tests.workers.apps:wsgi --workers 4 --bind 127.0.0.1:{port} --preload --threads 4",
+    "gunicorn": GUNICORN,
+    "gunicorn-preload-threads": GUNICORN + " --preload --threads 4",
 }
 
 
@@ -56,10 +58,11 @@ def test_3000_requests_on_four_workers_admit_exactly_600_and_a_raise_100_more(
     def forged(number):
         return {"X-Forwarded-For": f"203.0.{number // 250}.{number % 250}" + ":4711" * (number % 2)}
 
-    with serving(server, {"CAUDAL_POLICY": str(policy), "CAUDAL_STORE": store}, pytestconfig.rootpath) as url:
+    env = {"CAUDAL_POLICY": str(policy), "CAUDAL_STORE": store}
+    with serving(server, env, pytestconfig.rootpath) as url:
         replies = storm(f"{url}/api/x", 3000, forged)
         assert Counter(status for status, _ in replies) == {200: 600, 429: 2400}
         assert len({pid for status, pid in replies if status == 200}) > 1
-        grant = f"import caudal; caudal.Limiter({str(policy)!r}, store={store!r}).grant('standard', 700, ip='127.0.0.1')"
-        subprocess.run([sys.executable, "-c", grant], check=True)
+        grant = ["-m", "caudal", "grant", "standard", "700", "ip=127.0.0.1"]
+        subprocess.run([sys.executable, *grant], check=True, env=os.environ | env)
         assert Counter(status for status, _ in storm(f"{url}/api/x", 500)) == {200: 100, 429: 400}

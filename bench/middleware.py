@@ -1,0 +1,121 @@
+"""The raw middleware around an empty app, under each kind of traffic: `python -m bench.middleware`."""
+
+import os
+import random
+import secrets
+import tempfile
+import time
+from contextlib import suppress
+from itertools import cycle
+
+import jwt
+
+from bench.turns import print_table, take_turns
+from caudal import Limiter, Policy, asgi, wsgi
+from tests.support.redis_servers import RedisServer
+
+SCENARIOS = {
+    "One caller": {},
+    "10,000 callers": {"callers": 10_000},
+    "200,000 callers": {"callers": 200_000},
+    "A new path each time, 2 limits": {"paths": 100_000},
+    "A new path each time, 500 limits": {"paths": 100_000, "count": 500},
+    "JWT, 1,000 clients": {"callers": 1000, "per": "client"},
+    "API key, 1,000 clients": {"callers": 1000, "per": "key"},
+    "Guard on": {"guard": True},
+    "Nearly all refused": {"ceiling": 5},
+}
+
+
+async def empty_asgi(scope, receive, send):
+    await send({"type": "http.response.start", "status": 200, "headers": []})
+    await send({"type": "http.response.body", "body": b""})
+
+
+def empty_wsgi(environ, start_response):
+    start_response("200 OK", [])
+    return [b""]
+
+
+async def discard(message):
+    pass
+
+
+def policy_for(count=2, per="ip", ceiling=10**9, guard=False) -> Policy:
+    """Each request matches two limits, however many there are."""
+    patterns = ["/api/**", "/api/items/{item}", *(f"/api/area-{number}/**" for number in range(count - 2))]
+    limits = {
+        f"limit-{n}": {"rate": f"{ceiling}/hour", "per": per, "match": match} for n, match in enumerate(patterns)
+    }
+    identity = {
+        "client": {"jwt_claim": "client_id", "secret_env": "BENCH_SECRET"},
+        "key": {"api_key_header": "X-Api-Key"},
+    }
+    return Policy(
+        namespace=secrets.token_hex(4),
+        store_timeout="30s",
+        identity={name: how for name, how in identity.items() if name == per},
+        limits=limits,
+        guard={"request_rate": f"{10**9}/10s", "error_rate": "100/10s"} if guard else None,
+    )
+
+
+def requests(callers: int, paths: int, per: str) -> list[tuple[dict, dict]]:
+    made = []
+    for number in range(max(callers, paths)):
+        caller, path = number % callers, f"/api/items/{number % paths}"
+        ip, headers = f"10.{caller >> 16}.{caller >> 8 & 255}.{caller & 255}", {"host": "api", "accept": "*/*"}
+        if per == "client":
+            claims = {"client_id": f"client-{caller}", "exp": time.time() + 3600}
+            headers["authorization"] = f"Bearer {jwt.encode(claims, os.environ['BENCH_SECRET'])}"
+        elif per == "key":
+            headers["x-api-key"] = f"key-{caller}"
+        lines = [(name.encode(), value.encode()) for name, value in headers.items()]
+        scope = {"type": "http", "method": "GET", "path": path, "raw_path": path.encode(), "headers": lines}
+        environ = {f"HTTP_{name.upper().replace('-', '_')}": value for name, value in headers.items()}
+        environ |= {"REQUEST_METHOD": "GET", "PATH_INFO": path, "REMOTE_ADDR": ip}
+        made.append((scope | {"client": (ip, 50000)}, environ))
+    random.Random(1).shuffle(made)
+    return made
+
+
+def scenario(url: str, callers=1, paths=1, **options) -> list[object]:
+    traffic = requests(callers, paths, options.get("per", "ip"))
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["CAUDAL_HOST_STORE"] = folder
+        with (
+            Limiter(policy_for(**options), store=folder) as embedded,
+            Limiter(policy_for(**options), store=url) as shared,
+        ):
+            over_asgi = asgi.RateLimitMiddleware(empty_asgi, embedded)
+            over_wsgi, over_redis = (
+                wsgi.RateLimitMiddleware(empty_wsgi, limiter) for limiter in (embedded, shared)
+            )
+
+            def call_asgi(request) -> None:
+                with suppress(StopIteration):  # on the embedded store it never has to wait
+                    over_asgi(request[0], None, discard).send(None)
+
+            sides = {
+                "ASGI": call_asgi,
+                "WSGI": lambda request: over_wsgi(request[1], lambda *_: None),
+                "WSGI on Redis": lambda request: over_redis(request[1], lambda *_: None),
+            }
+            for call in sides.values():
+                for request in traffic[:10_000]:
+                    call(request)
+            return list(take_turns(sides, lambda: cycle(traffic)).values())
+
+
+def main() -> None:
+    os.environ["BENCH_SECRET"] = secrets.token_hex(32)
+    with RedisServer() as server:
+        print_table(
+            "A request that matches two limits, headers on, in µs (99th percentile).",
+            ["", "ASGI, embedded", "WSGI, embedded", "WSGI, Redis"],
+            ([title, *scenario(server.url, **options)] for title, options in SCENARIOS.items()),
+        )
+
+
+if __name__ == "__main__":
+    main()
