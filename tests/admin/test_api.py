@@ -8,7 +8,7 @@ from jsonschema import Draft202012Validator
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from caudal import CaudalError, Limiter
+from caudal import CaudalError, Limiter, Policy
 from caudal.asgi import RateLimitMiddleware
 from caudal.engine.keys import digest
 from caudal.server.admin import AdminApp
@@ -275,6 +275,13 @@ def test_it_mounts_under_a_prefix_beside_the_middleware(admin, limiter):
     assert site.send("GET", "/ops/caudal/api/policy").json()["plans"] == ["large"]
     assert "<title>Caudal" in site.send("GET", "/ops/caudal/").text
     assert site.send("GET", "/ops/caudal/", {}).status_code == 401
+
+
+def test_it_follows_a_reloaded_policy(admin, limiter, policy_file):
+    limiter.reload(Policy.load(policy_file(POLICY + '[limits.added]\nrate = "3/hour"\nper = "client"')))
+    assert admin.post("/api/admit", limits=["added"], subject=ACME)["remaining"] == {"added": 2}
+    assert admin.get("/api/policy")["limits"]["added"]["period"] == "1h"
+    assert 'caudal_decisions_total{limit="added",outcome="allowed"} 1.0' in admin.send("GET", "/metrics").text
 
 
 def test_an_outage_shows_in_the_metrics_and_changes_get_503(policy_file):

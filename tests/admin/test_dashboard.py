@@ -81,7 +81,6 @@ def test_a_ceiling_can_be_raised_by_keyboard_alone(page, url, limiter):
     page.goto(url)
     caller = page.get_by_role("button", name="client acme")
     caller.wait_for()
-    page.locator("figure").first.wait_for()
 
     def tab_to(target):
         for _ in range(15):

@@ -72,20 +72,20 @@ class Recorder:
             return True
 
     def _count_decision(self, decision: Decision) -> None:
-        outcome, allowed, rooms = decision.outcome, decision.allowed, iter(decision.outcome.rooms)
-        if outcome.unavailable or decision.plan.banned_until_us:
-            for item in decision.plan.items:
-                self._counts["unavailable" if outcome.unavailable else "banned"][item.rule.name] += 1
-        else:
-            for item in decision.plan.items:
-                rule, fits = item.rule, next(rooms) >= item.amount
-                if rule.shadow:
-                    if allowed or not fits:
-                        self._counts["shadow_allowed" if fits else "shadow_refused"][rule.name] += 1
-                elif allowed:
-                    self._allowed[rule.name] += 1
-                elif not fits:
-                    self._counts["refused"][rule.name] += 1
+        outcome, allowed, index = decision.outcome, decision.allowed, 0  # enumerate costs as much as counting
+        for item in decision.plan.items:
+            rule = item.rule
+            if allowed and not rule.shadow:
+                self._allowed[rule.name] += 1
+            elif outcome.unavailable:
+                self._counts["unavailable"][rule.name] += 1
+            elif decision.plan.banned_until_us:
+                self._counts["banned"][rule.name] += 1
+            elif outcome.rooms[index] < item.amount:
+                self._counts["shadow_refused" if rule.shadow else "refused"][rule.name] += 1
+            elif allowed:
+                self._counts["shadow_allowed"][rule.name] += 1
+            index += 1  # noqa: SIM113
         if outcome.degraded:
             self._add(DEGRADED)
         if self._idle:

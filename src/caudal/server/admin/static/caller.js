@@ -35,6 +35,7 @@ export async function openCaller(chosen, limit) {
     say(error.message, "bad");
   });
   if (!found) return;
+  if (!policy) usePolicy(await api("policy")); // the list of callers may have loaded first
   subject = found.subject;
   const given = new Set(Object.keys(subject).map(dimensionOf));
   const limits = Object.keys(policy.limits).filter((name) => {

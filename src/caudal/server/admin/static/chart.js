@@ -8,7 +8,7 @@ const sum = (counts) => counts.reduce((total, count) => total + count, 0);
 export function chart(name, rule, history, seconds) {
   const bars = barsOf(history, history.limits[name], seconds);
   const peak = Math.max(...bars.map((bar) => bar.admitted + bar.refused));
-  const refused = rule.shadow ? "would be refused" : "refused";
+  const refused = rule.shadow ? "over limit" : "refused";
   const barSeconds = seconds / bars.length;
   const columns = bars.map((bar) => {
     const title = `${timeOfDay(bar.start)}: ${number(bar.admitted)} admitted, ${number(bar.refused)} ${refused}`;
