@@ -51,6 +51,8 @@ class Files:
         status = folder.stat()
         with _registry.lock:
             files = _registry.files.setdefault((status.st_dev, status.st_ino), Files(folder))
+            if not files.users and files.folder != folder:  # a deleted folder's inode has been used again
+                files = _registry.files[status.st_dev, status.st_ino] = Files(folder)
             files.users += 1
         return files
 
