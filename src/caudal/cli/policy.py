@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -72,14 +73,13 @@ def explain(
     It charges nothing. Example: caudal explain GET /api/v1/evidence/7 client=acme
     """
     from caudal.cli.rules import describe_rule, print_rules
-    from caudal.http.routes import Routes
-    from caudal.simulate.entry import Entry
+    from caudal.simulate.routing import RoutesByShape
 
     method, words = (words[0].upper(), words[1:]) if words[0].isalpha() else ("GET", words)
     if not words or not words[0].startswith(("/", "http://", "https://")):
         raise CallError("Give a method and a path, like: caudal explain GET /api/v1/evidence/7")
-    loaded, request = load_policy(policy), Entry(method, words[0])
-    route, subject = Routes(loaded).of(request), parse_subject(words[1:], loaded)
+    loaded, path = load_policy(policy), re.sub(r"^https?://[^/?#]*|[?#].*", "", words[0]) or "/"
+    route, subject = RoutesByShape(loaded).of(method, path), parse_subject(words[1:], loaded)
     limits = [loaded.limits[name] for name in route.names]
     decision = None
     if subject and limits:
@@ -87,12 +87,12 @@ def explain(
             decision = limiter.peek(*route.names, cost=None, **route.parameters | subject)
 
     if as_json:
-        asked = {"method": method, "path": request.path, "parameters": route.parameters}
+        asked = {"method": method, "path": path, "parameters": route.parameters}
         print_json(asked | {"limits": list(map(describe_rule, limits)), "decision": _as_json(decision)})
     elif not limits:
-        say(f"{method} {request.path} matches no limit.")
+        say(f"{method} {path} matches no limit.")
     else:
-        say(f"{method} {request.path} is charged to {counted(len(limits), 'limit')}:")
+        say(f"{method} {path} is charged to {counted(len(limits), 'limit')}:")
         say()
         print_rules(limits)
         if decision is not None:

@@ -1,39 +1,31 @@
-"""A request that is only described, in the shape that routing and addressing take."""
+"""One logged request."""
 
 from __future__ import annotations
 
-from typing import Any
-from urllib.parse import unquote
+from collections.abc import Mapping
+from typing import ClassVar
 
-from caudal.http.request import Request
+from msgspec import Struct
 
 
 class Unreadable(Exception):
     """A line describes no request. The reason never quotes the line."""
 
 
-class Entry(Request):
-    """Its query is dropped at once: no limit looks at it, and it may hold a secret."""
-
-    __slots__ = ("at_us", "forwarded", "line", "log", "status", "subject")
-
-    mount = ""
-    peer_is_hearsay = False
+class Entry(Struct, gc=False):
+    """`Callers` reads it as it would a live `Request`, which is slower to make."""
 
     at_us: int
-    status: int  # 0 if the log does not say
+    peer: str
     forwarded: str | None  # the policy's forwarding header
-    subject: dict[str, Any]  # the dimensions that the line names
-    log: str
-    line: int
+    method: str
+    path: str  # as it was sent, but for the query: no limit looks at that, and it may hold a secret
+    status: float  # 0 if the log does not say
+    subject: Mapping[str, str]  # the dimensions that the line names
+    log: str = ""
+    line: int = 0
 
-    def __init__(self, method: str, target: str) -> None:
-        self.method = method
-        self.path = path = target.partition("?")[0]
-        self.encoded_path = ""
-        if "%" in path:
-            self.path, self.encoded_path = unquote(path), path
+    peer_is_hearsay: ClassVar[bool] = False
 
-    def header(self, name: str) -> str | None:
-        """A log keeps no other header that bears on a decision."""
-        return None if "method" in name else self.forwarded
+    def header(self, _forwarded_header: str) -> str | None:
+        return self.forwarded

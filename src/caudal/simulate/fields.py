@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -29,17 +29,23 @@ class Field(Struct, frozen=True, gc=False):
         value: Any = line
         for key in self.path:
             value = value.get(key) if value.__class__ is dict else None
-        if value.__class__ is list:  # Caddy's headers
-            value = ",".join(map(str, value))
-        elif value.__class__ is int:
-            value = str(value)
-        if not isinstance(value, str) or (value := value.strip()) in _NOTHING or len(value) > MAX_VALUE_LENGTH:
+        if value.__class__ is not str:
+            items = value if value.__class__ is list else [value]  # Caddy's headers are lists
+            value = ",".join([str(item) for item in items if item.__class__ in (str, int)])
+        text: str = value.strip()
+        if text in _NOTHING or len(text) > MAX_VALUE_LENGTH:
             return None
-        return digest(value.split()[-1]) if self.secret else value
+        return digest(text.split()[-1]) if self.secret else text
 
 
 def fields_named(names: Sequence[str]) -> tuple[Field, ...]:
     return tuple(Field(name, tuple(name.split(".")), bool(_CREDENTIAL.search(name))) for name in names)
+
+
+def fields_among(fields: Sequence[Field], keys: Collection[str]) -> tuple[Field, ...]:
+    """Those that a line with these keys can have. The dots in a name may be nesting, or part of one key."""
+    flat = [Field(field.name, (field.name,), field.secret) for field in fields if field.name in keys]
+    return (*flat, *(field for field in fields if len(field.path) > 1 and field.path[0] in keys))
 
 
 def header_field_names(header: str) -> list[str]:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
-from operator import itemgetter
-from typing import Any
+from collections.abc import Hashable, Mapping
 
 from msgspec import Struct
 
 from caudal.engine.meters import State
 from caudal.engine.planner import meter_for
+from caudal.http.callers import Address
 from caudal.policy.model import RateLimit
 from caudal.simulate.tallies import CallerPeaks, Levels, MostRefused
 
@@ -26,24 +25,28 @@ class Ledger:
     """A request is first offered to each of its limits, then booked with each."""
 
     def __init__(self, limit: RateLimit) -> None:
-        self.limit = limit
+        self.limit, self.name = limit, limit.name
         self.meter = meter_for(limit, limit.ceiling)
         self.requests = self.refused = 0
         self.fitted = True  # the request last offered
         self.levels, self.peaks, self.most_refused = Levels(), CallerPeaks(), MostRefused()
-        self._caller_in: Callable[[Mapping[str, Any]], Hashable] = (
-            itemgetter(*limit.per) if limit.per else lambda _: ()
-        )
+        self._only_dimension = limit.per[0] if len(limit.per) == 1 else None
         self._accounts: dict[Hashable, _Account] = {}
         self._sweep_at = _FIRST_SWEEP_AT
         self._offer: tuple[_Account, State | None, State | None] = _Account(), None, None
 
-    def offer(self, subject: Mapping[str, Any], now_us: int) -> bool:
-        """Whether this limit lets the request through."""
-        meter, cost, caller = self.meter, self.limit.cost, self._caller_in(subject)
+    def offer(self, subject: Mapping[str, str], address: Address, now_us: int) -> bool:
+        """Whether this limit lets the request through. The address stands in for what the subject lacks."""
+        if self._only_dimension:
+            caller: Hashable = subject.get(self._only_dimension, address)
+        else:
+            caller = tuple([subject.get(dimension, address) for dimension in self.limit.per])
+        meter, cost = self.meter, self.limit.cost
         account = self._accounts.get(caller) or self._open_account(caller, now_us)
-        room, used = room_wanted, wanted = meter.take(account.used, now_us, cost)
-        if account.wanted != account.used:
+        room, used = meter.take(account.used, now_us, cost)
+        if account.wanted == account.used:
+            room_wanted, wanted = room, used
+        else:
             room_wanted, wanted = meter.take(account.wanted, now_us, cost)
         self._offer = account, used, wanted
 

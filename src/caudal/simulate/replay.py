@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable
+from functools import cache
+from typing import Any
 
-from caudal.http.callers import Callers
-from caudal.http.routes import Routes
+from caudal.http.callers import Address, Callers
 from caudal.policy import Policy
 from caudal.policy.model import IP, RateLimit
 from caudal.policy.units import SECOND_US
@@ -13,6 +14,7 @@ from caudal.simulate.entry import Entry
 from caudal.simulate.ledger import Ledger
 from caudal.simulate.logs import SORTED_LINES, Skips
 from caudal.simulate.report import Refusal
+from caudal.simulate.routing import RoutesByShape
 from caudal.simulate.scope import guard_limit, not_judged
 from caudal.simulate.timeline import Timeline
 
@@ -26,9 +28,11 @@ class Replay:
         self.not_judged = not_judged(policy, named)
         self.requests = self.refused = self.now_us = 0
         self.timeline = Timeline()
-        self._named, self._on_refusal = tuple(named), on_refusal
-        self._callers, self._routes = Callers(policy), Routes(policy)
-        self._limits = {
+        self._on_refusal = on_refusal
+        self._never_in_path = {IP, *policy.identities}
+        self._address_of: Callable[[Any], Address] = Callers(policy).address
+        self._routes = RoutesByShape(policy)
+        judged = {
             name: Ledger(limit)
             for name, limit in policy.limits.items()
             if isinstance(limit, RateLimit) and name not in self.not_judged
@@ -36,9 +40,9 @@ class Replay:
         requests, errors = guard_limit(policy, "request_rate"), guard_limit(policy, "error_rate")
         self._request_rate, self._error_rate = requests and Ledger(requests), errors and Ledger(errors)
         self._guard = [ledger for ledger in (self._request_rate, self._error_rate) if ledger]
-        self._ledgers_for: dict[tuple[str, ...], list[Ledger]] = {}
+        self._ledgers_of = cache(lambda names: [judged[name] for name in names if name in judged])
         self._step_ends_us = 0
-        self.ledgers = [*self._limits.values(), *self._guard]
+        self.ledgers = [*judged.values(), *self._guard]
 
     def totals(self) -> list[int]:
         """Requests and refusals so far: in all, then for each ledger."""
@@ -46,6 +50,7 @@ class Replay:
         return [total for counter in counters for total in (counter.requests, counter.refused)]
 
     def run(self, entries: Iterable[Entry], skips: Skips) -> None:
+        address_of, decide = self._address_of, self._guard_and_charge if self._guard else self._charge
         for entry in entries:
             if entry.at_us < self.now_us:
                 skips.add(entry.log, entry.line, f"it is over {SORTED_LINES:,} lines out of time order")
@@ -54,49 +59,42 @@ class Replay:
             if now_us >= self._step_ends_us:
                 self._step_ends_us = self.timeline.begin_step(now_us, self.totals())
             self.requests += 1
-            if refusing := self._decide(entry):
+            address = address_of(entry)
+            if not address.exempt and (refused_by := decide(entry, address)):
                 self.refused += 1
                 if self._on_refusal:
-                    names = [ledger.limit.name for ledger in refusing]
-                    self._on_refusal(Refusal(entry.log, entry.line, now_us / SECOND_US, names))
+                    self._on_refusal(Refusal(entry.log, entry.line, now_us / SECOND_US, refused_by))
 
-    def _decide(self, entry: Entry) -> list[Ledger]:
-        """The ledgers that refuse."""
-        address = self._callers.address(entry)
-        if address.exempt:
-            return []
-        subject = entry.subject
-        is_named = bool(subject)
-        subject[IP] = address.counted
-        for dimension in self._named:
-            if dimension not in subject:  # an Address never equals a name, so it has a key space of its own
-                subject[dimension] = address
-        if not self._guard:
-            return self._charge(entry, is_named)
-
-        tripped = [ledger for ledger in self._guard if not ledger.offer(subject, entry.at_us)]
-        refusing = tripped or self._charge(entry, is_named)
-        is_error = bool(tripped) or (not is_named if refusing else 400 <= entry.status < _CLIENT_LEFT)
+    def _guard_and_charge(self, entry: Entry, address: Address) -> tuple[str, ...]:
+        tripped = tuple([rate.name for rate in self._guard if not rate.offer({}, address, entry.at_us)])
+        refused_by = tripped or self._charge(entry, address)
         if self._request_rate:
             self._request_rate.book(True)
-        if self._error_rate and is_error:
+        if self._error_rate and (tripped or self._is_error(entry, refused_by)):
             self._error_rate.book(True)
-        return refusing
+        return refused_by
 
-    def _charge(self, entry: Entry, is_named: bool) -> list[Ledger]:
-        if entry.method == "OPTIONS" and not is_named:  # as near as a log comes to showing a CORS preflight
-            return []
-        route = self._routes.of(entry)
-        ledgers = self._ledgers_for.get(route.names)
-        if ledgers is None:
-            ledgers = self._ledgers_for[route.names] = [self._limits[n] for n in route.names if n in self._limits]
-        subject = route.parameters | entry.subject if route.parameters else entry.subject
-        refusing = []
+    def _is_error(self, entry: Entry, refused_by: tuple[str, ...]) -> bool:
+        """A refusal is one too, unless the route's limits knew the caller by name."""
+        if not refused_by:
+            return 400 <= entry.status < _CLIENT_LEFT
+        ledgers = self._ledgers_of(self._routes.of(entry.method, entry.path).names)
+        return not any(dimension in entry.subject for ledger in ledgers for dimension in ledger.limit.per)
+
+    def _charge(self, entry: Entry, address: Address) -> tuple[str, ...]:
+        subject = entry.subject
+        if entry.method == "OPTIONS" and not subject:  # as near as a log comes to showing a CORS preflight
+            return ()
+        route = self._routes.of(entry.method, entry.path)
+        ledgers = self._ledgers_of(route.names)
+        if route.parameters:
+            subject = {k: v for k, v in route.parameters.items() if k not in self._never_in_path} | dict(subject)
+        refused_by: tuple[str, ...] = ()
         for ledger in ledgers:
-            if not ledger.offer(subject, entry.at_us):
-                refusing.append(ledger)
+            if not ledger.offer(subject, address, entry.at_us):
+                refused_by += (ledger.name,)
         for ledger in ledgers:
             counted = ledger.limit.count_statuses
             if not counted or entry.status in counted or not 0 < entry.status < _CLIENT_LEFT:
-                ledger.book(ledger.fitted and not refusing)
-        return refusing
+                ledger.book(ledger.fitted and not refused_by)
+        return refused_by

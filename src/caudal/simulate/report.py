@@ -71,4 +71,4 @@ class Refusal(Struct, frozen=True):
     log: str
     line: int
     at: float
-    refused_by: list[str]
+    refused_by: tuple[str, ...]

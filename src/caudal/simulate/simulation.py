@@ -108,7 +108,10 @@ def _limit_report(
 
 def _subject_of(caller: Hashable, per: tuple[str, ...]) -> dict[str, str]:
     values = caller if isinstance(caller, tuple) else (caller,)
-    return dict(
-        (dimension + BY_ADDRESS, value.counted) if isinstance(value, Address) else (dimension, str(value))
-        for dimension, value in zip(per, values, strict=True)
-    )
+    subject = {}
+    for dimension, value in zip(per, values, strict=True):
+        if isinstance(value, Address):
+            subject[dimension if dimension == IP else dimension + BY_ADDRESS] = value.counted
+        else:
+            subject[dimension] = str(value)
+    return subject
