@@ -200,6 +200,15 @@ def test_a_large_head_within_the_limit_passes(gateway, upstream):
     assert gateway.get(headers=b"x: %b\r\n" % (b"a" * 65_000)).status == 200
 
 
+def test_pipelined_requests_are_answered_in_order_but_never_queued_without_end(gateway, upstream):
+    upstream.script = lambda line, head: line.sendall(OK.replace(b"ok", head[5:7]))
+    with gateway.connect() as line:
+        line.sendall(b"".join(get(f"/{number}") for number in range(10, 30)))
+        assert re.findall(rb"\r\n\r\n(..)", read_until(line, b"\r\n\r\n29")) == [b"%d" % n for n in range(10, 30)]
+        line.sendall(get("/10") * 1000)
+        assert is_closed(line)
+
+
 def test_an_upstreams_spare_answer_goes_to_nobody(gateway, upstream):
     answered, spoken = threading.Event(), threading.Event()
 

@@ -6,6 +6,7 @@ import signal
 import socket
 import ssl
 import subprocess
+import uuid
 
 import pytest
 
@@ -166,8 +167,9 @@ def test_sigterm_closes_the_port_and_lets_requests_finish(tmp_path, workers):
         assert server.process.wait(30) == 0
 
 
-def test_a_drain_ends_on_time_and_frees_the_slots(tmp_path):
-    policy = 'limits.work = { concurrent = 1, per = "ip", match = ["/**"] }\nguard.connections = 1'
+def test_a_drain_ends_on_time_and_frees_the_slots(tmp_path, store):
+    policy = f'namespace = "{uuid.uuid4().hex}"\nstore = "{store}"\nstore_timeout = "5s"\n'
+    policy += 'limits.work = { concurrent = 1, per = "ip", match = ["/**"] }\nguard.connections = 1'
     with serving(tmp_path, policy, *APP, "--drain-timeout", 1) as server, server.connect() as line:
         line.sendall(get("/stream"))
         assert line.recv(12) == b"HTTP/1.1 200"

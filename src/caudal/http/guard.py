@@ -5,11 +5,12 @@ As in HAProxy, what it refuses still counts, so a flood stays refused until it s
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import ClassVar, NamedTuple
 
 from caudal.engine.keys import key_part
 from caudal.engine.meters import SlidingWindow, State
-from caudal.engine.steps import Batch, Charge
+from caudal.engine.steps import Batch, Outcome
 from caudal.errors import PolicyError
 from caudal.limiter import Limiter
 from caudal.policy.model import IP, GuardLimits
@@ -21,6 +22,7 @@ MESSAGES = {
     "request_rate": "Too many requests came from this address lately.",
     "error_rate": "Too many requests from this address ended in errors lately.",
 }
+_PLANS_KEPT = 4096
 
 
 class Trip(NamedTuple):
@@ -67,6 +69,7 @@ class Guard:
             for trigger, rate in rates.items()
         }
         self.counts_errors = "error_rate" in rates
+        self._plan = lru_cache(_PLANS_KEPT)(self._build_plan)
 
     def on_request(self, address: str) -> Trip | None:
         trip = self.count(address, request_rate=1, error_rate=0)
@@ -78,24 +81,16 @@ class Guard:
         self.count(address, error_rate=1)
 
     def count(self, address: str, **amounts: int) -> Trip | None:
-        """Add to these triggers' tallies. The first that is over its rate trips."""
-        subject = key_part(IP, address)
-        triggers, charges = [], list[Charge]()
-        for trigger, amount in amounts.items():
-            if known := self._tallies.get(trigger):
-                triggers.append(trigger)
-                charges.append((known[0] + subject, known[1], amount))
-        if not charges:
+        """Add 1 to these triggers' tallies, or with 0 only look. The first that is over its rate trips."""
+        triggers, batch = self._plan(address, **amounts)
+        if not triggers:
             return None
-        outcome = self._store.apply(Batch(charges=tuple(charges)))
-        for trigger, (_, _, amount), room in zip(triggers, charges, outcome.rooms, strict=True):
+        outcome = self._store.apply(batch)
+        if min(outcome.rooms) > 0:
+            return None
+        for trigger, (_, _, amount), room in zip(triggers, batch.charges, outcome.rooms, strict=True):
             if room < amount:
-                clear_us = [
-                    self._tallies[name][1].earliest_us(state, outcome.now_us, 1)
-                    for name, state in zip(triggers, outcome.states, strict=True)
-                ]
-                latest_us = max(at_us or 0 for at_us in clear_us)
-                return Trip(trigger, max(1, whole_seconds(latest_us - outcome.now_us)) if all(clear_us) else None)
+                return Trip(trigger, self._wait_for(triggers, outcome))
         return None
 
     def report(self, trip: Trip) -> str:
@@ -103,6 +98,20 @@ class Guard:
         for watcher in self._admission.trip_watchers:
             watcher(trip.trigger)
         return MESSAGES[trip.trigger]
+
+    def _build_plan(self, address: str, **amounts: int) -> tuple[list[str], Batch]:
+        subject = key_part(IP, address)
+        tallies = {trigger: self._tallies[trigger] for trigger in amounts if trigger in self._tallies}
+        charges = [(prefix + subject, tally, amounts[trigger]) for trigger, (prefix, tally) in tallies.items()]
+        return list(tallies), Batch(charges=tuple(charges))
+
+    def _wait_for(self, triggers: list[str], outcome: Outcome) -> int | None:
+        clear_us = [
+            self._tallies[trigger][1].earliest_us(state, outcome.now_us, 1)
+            for trigger, state in zip(triggers, outcome.states, strict=True)
+        ]
+        latest_us = max(at_us or 0 for at_us in clear_us)
+        return max(1, whole_seconds(latest_us - outcome.now_us)) if all(clear_us) else None
 
     @staticmethod
     def _longer(first: Trip, second: Trip | None) -> int | None:

@@ -18,6 +18,7 @@ from uvicorn.server import ServerState
 from caudal.server.connections import Ticket
 
 MAX_HEAD_BYTES = 64 * 1024
+MAX_PIPELINED = 256  # uvicorn would queue any number
 
 
 class HttpProtocol(HttpToolsProtocol):
@@ -67,6 +68,8 @@ class HttpProtocol(HttpToolsProtocol):
                 return self._upgrade(data[upgrade.args[0] :])
             if not self._room:
                 return self._close_with(431)
+            if len(self.pipeline) > MAX_PIPELINED:
+                return self.transport.close()
         return self._hurry_if_idle()
 
     def on_headers_complete(self) -> None:
@@ -84,6 +87,7 @@ class HttpProtocol(HttpToolsProtocol):
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         self._answering = cycle
+        cycle.transport = _HeadHolder(self.transport, self.loop)  # type: ignore[assignment]
         super()._start_asgi_task(cycle, app)
 
     def _upgrade(self, rest: bytes) -> None:
@@ -120,6 +124,35 @@ class HttpProtocol(HttpToolsProtocol):
         if not self.transport.is_closing() and not (self._is_busy() and self.cycle.response_started):
             self.transport.write(STATUS_LINE[status] + b"content-length: 0\r\nconnection: close\r\n\r\n")
         self.transport.close()
+
+
+class _HeadHolder:
+    """Holds an answer's head for a moment. If the body follows at once, they share a system call and a packet."""
+
+    __slots__ = ("_head", "_loop", "_transport")
+
+    def __init__(self, transport: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
+        self._transport, self._loop = transport, loop
+        self._head: bytes | None = None  # empty once sent
+
+    def write(self, data: bytes) -> None:
+        if self._head is None:
+            self._head = data
+            self._loop.call_soon(self._flush)
+        else:
+            self._transport.write(self._head + data)
+            self._head = b""
+
+    def close(self) -> None:
+        self._flush()
+        self._transport.close()
+
+    def _flush(self) -> None:
+        if self._head and not self._transport.is_closing():
+            self.write(b"")
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
 
 
 class WebSocketProtocol(WebSocketsSansIOProtocol):

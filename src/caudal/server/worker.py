@@ -12,13 +12,12 @@ import uvicorn
 
 from caudal import metrics
 from caudal.asgi import App, RateLimitMiddleware, Receive, Scope, Send
-from caudal.errors import CaudalError
+from caudal.errors import CaudalError, needs_extra
 from caudal.http.guard import Guard
 from caudal.limiter import Limiter
 from caudal.server.application import limiters_of_app, load_app, middleware_gate
 from caudal.server.connections import Admit, ConnectionGuard, admit_all
 from caudal.server.decide import DecisionService
-from caudal.server.gateway import Gateway
 from caudal.server.listener import Listener, Ports, tls_context
 from caudal.server.policy_file import PolicyFile
 from caudal.server.protocol import HttpProtocol
@@ -41,7 +40,7 @@ class Worker(uvicorn.Server):
         self._on_ready, self._on_reload = on_ready, on_reload
         self._tls = tls_context(settings.tls_cert, settings.tls_key) if settings.tls_cert else None
         self._app = load_app(settings.app, policy_file.path) if settings.app else None
-        self._gateway: Gateway | None = None
+        self._close_gateway: Callable[[], Awaitable[None]] | None = None
         self._limiters: list[Limiter] = []
         self._listeners: list[Listener] = []
         config = uvicorn.Config(
@@ -98,8 +97,8 @@ class Worker(uvicorn.Server):
         for listener in self._listeners:
             listener.close()
         await super().shutdown(sockets)
-        if self._gateway:
-            await self._gateway.close()
+        if self._close_gateway:
+            await self._close_gateway()
 
     async def _run_lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._app:
@@ -109,9 +108,14 @@ class Worker(uvicorn.Server):
         if self._app and (gate := middleware_gate(limiter)):
             # Its own middleware stays in charge: its identity= functions may need the layers around it.
             return self._app, ConnectionGuard(gate).admit
+        inner = self._app
         if self._settings.upstream:
-            self._gateway = Gateway(self._settings.upstream, self._settings.stall_timeout_s, limiter)
-        if inner := self._app or self._gateway:
+            with needs_extra("server"):
+                from caudal.server.gateway import Gateway  # aiohttp is slow to load
+
+            inner = gateway = Gateway(self._settings.upstream, self._settings.stall_timeout_s, limiter)
+            self._close_gateway = gateway.close
+        if inner:
             middleware = RateLimitMiddleware(inner, limiter)
             return middleware, ConnectionGuard(middleware.gate).admit
         return _Decisions(limiter), admit_all

@@ -80,7 +80,7 @@ class Forwarding:
 
 def for_caller(status: int, received: Iterable[tuple[bytes, bytes]]) -> Lines:
     headers = [(name.lower(), value) for name, value in received]
-    dropped = _NOT_TO_CALLER | _named_by_connection(headers)
+    dropped = _NOT_TO_CALLER | _named_by_connection(headers) if b"connection" in dict(headers) else _NOT_TO_CALLER
     if status in (101, 204, 304):  # uvicorn would wait for that many bytes
         dropped |= {b"content-length"}
     return [line for line in headers if line[0] not in dropped]
