@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import tomllib
+import unicodedata
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
@@ -58,7 +60,7 @@ class Policy:
         try:
             tables = tomllib.loads(toml)
         except ValueError as error:
-            raise PolicyError(f"{source}: is not valid TOML: {error}.") from None
+            raise PolicyError(f"{source}: is not valid TOML: {error}.{_pasted_character(toml, error)}") from None
         except RecursionError:
             raise PolicyError(f"{source}: is nested too deeply to be a policy.") from None
         policy = cls.__new__(cls)
@@ -102,3 +104,12 @@ class Policy:
         self.plans: Mapping[str, Mapping[str, Allowance]] = {
             plans.parsed(name, name, plain_name): rules.read_plan(plans.table(name), self.rules) for name in plans
         }
+
+
+def _pasted_character(toml: str, error: ValueError) -> str:
+    """Text from a web page brings curly quotes and no-break spaces, which look like the right thing."""
+    place = re.search(r"at line (\d+), column (\d+)", str(error))
+    found = toml.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
+    if found.isascii():
+        return ""
+    return f" There is a {unicodedata.name(found, 'hidden character').lower()} there. Type it again plainly."
