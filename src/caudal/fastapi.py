@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from inspect import Parameter, Signature
 from typing import Any
 
-from fastapi import Depends, FastAPI, Response, routing
+from fastapi import Depends, FastAPI, Response, params, routing
 from fastapi.dependencies.models import Dependant
 from fastapi.requests import HTTPConnection
 
@@ -44,14 +44,17 @@ class RateLimits:
 
         Each dimension, and `cost`, is a value or a dependency. A caller of None is counted by address.
         """
-        limits = NamedLimits(self.limiter, names, arguments)
+        needs = {key: Depends(argument) if callable(argument) else argument for key, argument in arguments.items()}
+        needs = {key: need for key, need in needs.items() if isinstance(need, params.Depends)}
+        limits = NamedLimits(
+            self.limiter, names, arguments | {key: need.dependency for key, need in needs.items()}
+        )
 
         async def charge(_connection: HTTPConnection, **found: Any) -> Decision | None:
             return await limits.require_async(_connection.scope, found)
 
         parameters = [Parameter("_connection", Parameter.KEYWORD_ONLY, annotation=HTTPConnection)]
-        for key, finder in limits.finders.items():
-            parameters.append(Parameter(key, Parameter.KEYWORD_ONLY, default=Depends(finder)))
+        parameters += [Parameter(key, Parameter.KEYWORD_ONLY, default=need) for key, need in needs.items()]
         vars(charge).update(__signature__=Signature(parameters), caudal_limits=limits)
         return Depends(charge)
 

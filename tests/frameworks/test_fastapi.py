@@ -54,7 +54,7 @@ def limits(limiter_for):
 
 @pytest.fixture
 def app(limits):
-    router = APIRouter(dependencies=[limits.limit("search", client=current_client, cost=page_size)])
+    router = APIRouter(dependencies=[limits.limit("search", client=current_client, cost=Depends(page_size))])
     router.get("/search")(ok)
     app = FastAPI()
     limits.init_app(app)

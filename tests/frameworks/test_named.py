@@ -66,6 +66,7 @@ def test_an_unknown_name_fails_at_start_up(build, limiter_for):
         (("search",), {"usr": str}, 'usr is not a dimension of "search". Did you mean "user"'),
         (("search",), {"user": str, "cost": -1}, "cost must be a whole number"),
         (("search",), {"user": str, "cost": {"standard": 1}}, "not in this call"),
+        (("search",), {"user": 1.5}, "user must be text"),
         (("render",), {"user": str}, "is a kind of job"),
     ],
 )

@@ -63,8 +63,8 @@ class NamedLimits:
             names = tuple([name for name in names if name not in paid])
             if isinstance(cost, Mapping):
                 cost = {name: amount for name, amount in cost.items() if name not in paid}
-        for dimension, caller in given.items():
-            if caller and dimension != IP:
+        for key, caller in found.items():
+            if caller and key not in (IP, COST):
                 visit.named = True
         return visit, names, given, cost
 
@@ -93,5 +93,7 @@ def _reject_mistakes(limiter: Limiter, names: tuple[str, ...], arguments: Mappin
     dimensions, quoted = dimensions_of(limiter, names), ", ".join(f'"{name}"' for name in names)
     for unused in arguments.keys() - dimensions - {COST}:
         raise CallError(f"{unused} is not a dimension of {quoted}. {suggest(unused, dimensions)}")
+    constants = {key: value for key, value in arguments.items() if not (value is None or callable(value))}
+    limiter.admission.planner.subjects.canonical({key: constants[key] for key in constants.keys() - {COST}})
     for missing in dimensions - identified_by(limiter) - arguments.keys():
         raise CallError(f"{quoted} counts by {missing}. Pass {missing}=..., or add it under [identity].")
