@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Awaitable, Callable, MutableMapping
+from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from typing import Any
+
+from msgspec import Struct
 
 from caudal.http.gate import VISIT, Gate, Visit
 from caudal.http.headers import Headers
@@ -56,13 +58,14 @@ class RateLimitMiddleware:
             scope.pop(VISIT, None)  # the visit holds the scope, and a cycle would wait for the collector
 
 
-class _Exchange:
-    __slots__ = ("_receive", "_send", "_visit", "answered_error", "opened")
+class _Exchange(Struct):
+    """Stands between the app and the server for one request."""
 
-    def __init__(self, visit: Visit, receive: Receive, send: Send) -> None:
-        self._visit, self._receive, self._send = visit, receive, send
-        self.opened = False
-        self.answered_error: BaseException | None = None
+    _visit: Visit
+    _receive: Receive
+    _send: Send
+    opened: bool = False
+    answered_error: BaseException | None = None
 
     async def receive(self) -> Message:
         message = await self._receive()
@@ -82,10 +85,7 @@ class _Exchange:
             if visit.wants_status:
                 await visit.gate.answered_async(visit, status)
             if visit.decisions and not visit.refusal:
-                message = {
-                    **message,
-                    "headers": [*message.get("headers", ()), *_encoded(visit.gate.headers(visit))],
-                }
+                message = {**message, "headers": _encoded(visit.gate.headers(visit), message.get("headers", ()))}
         elif self.answered_error:
             return None
         elif visit.holds_slots and message["type"] == "http.response.body" and not message.get("more_body"):
@@ -109,5 +109,8 @@ async def send_response(scope: Scope, send: Send, response: Response) -> None:
     return await send({"type": f"{kind}.body", "body": response.body})
 
 
-def _encoded(headers: Headers) -> list[tuple[bytes, bytes]]:
-    return [(name.encode(), value.encode()) for name, value in headers]
+def _encoded(headers: Headers, after: Iterable[tuple[bytes, bytes]] = ()) -> list[tuple[bytes, bytes]]:
+    lines = list(after)
+    for name, value in headers:
+        lines.append((name.encode(), value.encode()))
+    return lines

@@ -9,6 +9,8 @@ from http import HTTPStatus
 from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
+from msgspec import Struct
+
 from caudal.engine.decision import Refused
 from caudal.errors import StoreUnavailable
 from caudal.http.gate import VISIT, Gate, Visit
@@ -16,6 +18,8 @@ from caudal.http.headers import Headers
 from caudal.http.refusals import Response
 from caudal.http.request import WsgiRequest
 from caudal.limiter import Limiter
+
+_STATUS_LINES = {status.value: f"{status.value} {status.phrase}" for status in HTTPStatus}
 
 
 class RateLimitMiddleware:
@@ -42,15 +46,13 @@ class RateLimitMiddleware:
         return exchange
 
 
-class _Exchange:
+class _Exchange(Struct):
     """Stands in for `start_response` and, while there is more to do, for the body."""
 
-    __slots__ = ("_start_response", "_visit", "body", "started")
-
-    def __init__(self, visit: Visit, start_response: StartResponse) -> None:
-        self._visit, self._start_response = visit, start_response
-        self.started = False
-        self.body: Iterable[bytes] = ()
+    _visit: Visit
+    _start_response: StartResponse
+    started: bool = False
+    body: Iterable[bytes] = ()
 
     def start(self, status: str, headers: Headers, exc_info: Any = None, /) -> Any:
         visit = self._visit
@@ -107,5 +109,5 @@ def _answer_error(error: Exception, environ: WSGIEnvironment, start_response: St
 
 
 def _respond(response: Response, start_response: StartResponse, exc_info: Any = None) -> list[bytes]:
-    start_response(f"{response.status} {HTTPStatus(response.status).phrase}", response.headers, exc_info)
+    start_response(_STATUS_LINES[response.status], response.headers, exc_info)
     return [response.body]

@@ -84,29 +84,35 @@ class Decision(Struct, eq=False, gc=False):
         """Whole seconds until every limit would admit this call: 0 if allowed, None if it can never fit."""
         if self.allowed:
             return 0
-        if self.outcome.unavailable:
+        plan, outcome, now_us = self.plan, self.outcome, self.outcome.now_us
+        if outcome.unavailable:
             return 1
-        if self.plan.banned_until_us == NEVER_US:
+        if plan.banned_until_us == NEVER_US:
             return None
-        now_us = self.outcome.now_us
-        wait = max(1, whole_seconds(self.plan.banned_until_us - now_us))
-        for item, room in zip(self.plan.items, self.outcome.rooms, strict=True):
-            if room < item.amount and isinstance(item.rule, ConcurrencyLimit | JobKind) and not item.rule.shadow:
+        wait = max(1, whole_seconds(plan.banned_until_us - now_us)) if plan.banned_until_us else 1
+        metered = len(outcome.states)
+        for index in range(metered, len(plan.items)):
+            item = plan.items[index]
+            assert isinstance(item.rule, ConcurrencyLimit | JobKind)
+            if outcome.rooms[index] < item.amount and not item.rule.shadow:
                 if not item.ceiling:
                     return None
                 wait = max(wait, item.rule.retry_after)
-        # Waiting for one limit can land in a window that another has lost to penalties, so ask until all agree.
-        while True:
-            at_us = latest_us = now_us + wait * SECOND_US
-            for item, state in zip(self.plan.items, self.outcome.states, strict=False):
-                if not item.rule.shadow:
-                    earliest_us = _earliest_us(item, state, at_us, self.plan.policy)
-                    if earliest_us is None:
-                        return None
-                    latest_us = max(latest_us, earliest_us)
-            if latest_us == at_us:
-                return wait
-            wait = whole_seconds(latest_us - now_us)
+        # Waiting for one limit can land in a window that another has lost to penalties, so go round until
+        # all agree.
+        index = agreeing = 0
+        while agreeing < metered:
+            item, at_us = plan.items[index], now_us + wait * SECOND_US
+            earliest_us = (
+                at_us if item.rule.shadow else _earliest_us(item, outcome.states[index], at_us, plan.policy)
+            )
+            if earliest_us is None:
+                return None
+            if earliest_us == at_us:
+                index, agreeing = (index + 1) % metered, agreeing + 1
+            else:
+                wait, agreeing = whole_seconds(earliest_us - now_us), 0
+        return wait
 
     def _without_room(self, shadow: bool) -> tuple[str, ...]:
         rooms = zip(self.plan.items, self.outcome.rooms, strict=True)

@@ -12,6 +12,8 @@ from collections.abc import Awaitable, Collection, Iterator, Mapping
 from inspect import iscoroutinefunction
 from typing import Any
 
+from msgspec import Struct
+
 from caudal.engine.decision import Decision, Refused
 from caudal.engine.keys import BY_ADDRESS, MAX_VALUE_LENGTH
 from caudal.engine.planner import Cost
@@ -33,20 +35,17 @@ from caudal.policy.model import BAN, IP, NEW_KEYS, ApiKeyIdentity, JobKind, Rate
 VISIT = "caudal.visit"  # where the scope or environ keeps it
 
 
-class Visit:
+class Visit(Struct, eq=False):
     """What Caudal knows of one request."""
 
-    __slots__ = ("address", "decisions", "gate", "holds_slots", "named", "refusal", "request", "wants_status")
-
-    def __init__(self, gate: Gate, request: Request, address: Address, wants_status: bool) -> None:
-        self.gate = gate
-        self.request = request
-        self.address = address
-        self.wants_status = wants_status
-        self.decisions: list[Decision] = []
-        self.refusal: Response | None = None
-        self.holds_slots = False
-        self.named = False  # by a credential or by the application, not just by its address
+    gate: Gate
+    request: Request
+    address: Address
+    wants_status: bool
+    decisions: list[Decision] = []
+    refusal: Response | None = None
+    holds_slots: bool = False
+    named: bool = False  # by a credential or by the application, not just by its address
 
     def note_job(self, started: Decision) -> None:
         """Only the latest is kept, as a handler may start any number."""

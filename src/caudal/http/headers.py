@@ -17,30 +17,38 @@ NAMES = ("ratelimit", "ratelimit-policy", "x-ratelimit-limit", "x-ratelimit-rema
 
 _LARGEST = 10**15 - 1  # that a structured field can hold
 
+# A plan's `RateLimit-Policy`, its `RateLimit` with gaps for the numbers, and where each number comes from.
+Wording = tuple[str, str, list[tuple[int, int, Meter | None]]]
+
 
 def limit_headers(decisions: Sequence[Decision], with_x_ratelimit: bool) -> Headers:
-    policies = limits = ""
+    headers: Headers = []
     for decision in decisions:
-        plan, now_us, remaining = decision.plan, decision.outcome.now_us, decision.remaining
-        shown, policy = plan.wording or _word(plan)
-        policies += policy
-        for index, name, meter in shown:
-            left = remaining[name]
-            limits += f', "{name}";r={left if left < _LARGEST else _LARGEST}'
+        policy, template, shown = decision.plan.wording or _word(decision.plan)
+        outcome, numbers = decision.outcome, []
+        for index, amount, meter in shown:
+            left = outcome.rooms[index] - amount if decision.allowed else outcome.rooms[index]
+            numbers.append(left if 0 <= left <= _LARGEST else _LARGEST * (left > 0))
             if meter:
-                limits += f";t={-((now_us - meter.reset_us(decision.outcome.states[index], now_us)) // SECOND_US)}"
-    if not limits:
-        return []
-    headers = [("ratelimit", limits[2:]), ("ratelimit-policy", policies[2:])]
+                numbers.append(
+                    -((outcome.now_us - meter.reset_us(outcome.states[index], outcome.now_us)) // SECOND_US)
+                )
+        if shown:
+            limit = template % tuple(numbers)
+            if headers:
+                limit, policy = f"{headers[0][1]}, {limit}", f"{headers[1][1]}, {policy}"
+            headers = [("ratelimit", limit), ("ratelimit-policy", policy)]
     return headers + _x_ratelimit(decisions) if with_x_ratelimit else headers
 
 
-def _word(plan: Plan) -> tuple[list[tuple[int, str, Meter | None]], str]:
-    shown = [(index, item) for index, item in enumerate(plan.items) if _is_shown(item)]
-    plan.wording = wording = (
-        [(index, item.rule.name, item.meter) for index, item in shown],
-        "".join([f", {_policy(item)}" for _, item in shown]),
-    )
+def _word(plan: Plan) -> Wording:
+    policies, templates, shown = [], [], []
+    for index, item in enumerate(plan.items):
+        if _is_shown(item):
+            policies.append(_policy(item))
+            templates.append(f'"{item.rule.name}";r=%d;t=%d' if item.meter else f'"{item.rule.name}";r=%d')
+            shown.append((index, item.amount, item.meter))
+    plan.wording = wording = ", ".join(policies), ", ".join(templates), shown
     return wording
 
 

@@ -45,6 +45,9 @@ class Refusals:
     def __init__(self, policy: Policy, renderer: Renderer | None) -> None:
         self._policy = policy
         self._render = renderer or self._in_the_policys_format
+        self._own_styles = {
+            name: rule.refusal for name, rule in policy.rules.items() if rule.refusal != policy.refusal
+        }
         self._hostname = socket.gethostname()
 
     def over_limit(self, request: Request, decision: Decision, headers: Headers) -> Response:
@@ -80,8 +83,10 @@ class Refusals:
 
     def _style(self, names: tuple[str, ...]) -> RefusalStyle:
         """Of the limits that refused, the first with a style of its own."""
-        styles = [rule.refusal for name in names if (rule := self._policy.rules.get(name))]
-        return next((style for style in styles if style != self._policy.refusal), self._policy.refusal)
+        for name in names:
+            if name in self._own_styles:
+                return self._own_styles[name]
+        return self._policy.refusal
 
     def _response(
         self, request: Request, status: int, retry_after: int | None, content_type: str, body: bytes, more: Headers
