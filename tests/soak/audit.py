@@ -116,6 +116,9 @@ class Audit:
         for call in self.counted:
             if call.ceiling not in self.ceilings_for(call):
                 yield f"the ceiling should be one of {self.ceilings_for(call)}: {call}"
+        for call in self.calls:
+            if call.answer == "missing":
+                yield f"its job was not found: {call}"
         started = [call for call in self.calls if (call.action, call.answer) == ("start", "yes")]
         for census in self.censuses:
             for start in started:

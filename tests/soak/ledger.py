@@ -45,7 +45,7 @@ class Call(Struct, tag=True, omit_defaults=True):
     worker: int
     began: float
     ended: float | None = None
-    answer: str | None = None  # yes, no, or unavailable; None if the worker died first
+    answer: str | None = None  # yes, no, missing or unavailable; None if the worker died first
     window_end: float | None = None  # of the window that a rate call was counted in
     ceiling: int | None = None  # that a rate call reported, or a grant set
     slot: str | None = None  # the id of the hold or start that a release or end follows

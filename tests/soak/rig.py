@@ -4,6 +4,7 @@ import signal
 import sys
 import time
 from contextlib import ExitStack
+from itertools import cycle
 from pathlib import Path
 from random import choice, uniform
 
@@ -29,16 +30,20 @@ class Rig:
         self.exits = [ExitStack() for _ in range(WORKERS)]
 
     def run(self, seconds, interrupted):
-        faults = [self.kill_worker, self.freeze_worker] * 3
-        faults += [self.kill_redis, self.freeze_redis] if self.redis else []
+        of_workers = [self.kill_worker, self.freeze_worker]
+        # In turn, so that even a short run has each kind.
+        faults = cycle(
+            [*of_workers, self.kill_redis, *of_workers, self.freeze_redis] if self.redis else of_workers
+        )
         try:
             for number in range(WORKERS):
                 self.start_worker(number)
+            self.wait_until_ready()
             ends_at = time.monotonic() + seconds
             while not interrupted.wait(uniform(3, 6)) and time.monotonic() < ends_at:
                 self.take_census()
                 self.read_gauges()
-                choice(faults)()
+                next(faults)()
                 self.require_workers_alive()
         finally:
             for number in self.workers:
@@ -61,12 +66,18 @@ class Rig:
         for number, worker in self.workers.items():
             assert worker.poll() is None, f"Worker {number} crashed:\n{worker.output()}"
 
+    def wait_until_ready(self):
+        def are_ready():
+            self.require_workers_alive()
+            return all("ready" in worker.output() for worker in self.workers.values())
+
+        wait_until(are_ready, 120, "the workers to start")
+
     def rush(self, *numbers):
-        for worker in (self.workers[number] for number in numbers):
-            wait_until(lambda worker=worker: worker.poll() is not None or "ready" in worker.output(), 60)
-            worker.send_signal(signal.SIGUSR1)
+        self.wait_until_ready()
+        for number in numbers:
+            self.workers[number].send_signal(signal.SIGUSR1)
         time.sleep(uniform(0.2, 0.8) * RUSH_S)
-        self.require_workers_alive()
 
     def kill_worker(self):
         number = choice([number for number in self.workers if number != SURVIVOR])
@@ -116,7 +127,7 @@ class Rig:
         self.ledger.write(Census(began, time.time(), jobs, in_use, final))
 
     def read_gauges(self):
-        gauges = {"worker memory": (psutil.Process(self.workers[SURVIVOR].pid).memory_info().rss, 2 * MIB)}
+        gauges = {"worker memory": (psutil.Process(self.workers[SURVIVOR].pid).memory_info().rss, MIB)}
         if self.redis:
             gauges["Redis memory"] = self.redis.client.info()["used_memory"], 384 * KIB
         else:

@@ -96,6 +96,7 @@ DOCTORED = {
     "a slot is left at the end": (editing(Census, lambda census: replace(census, slots_in_use=1)), LEAKED),
     "a grant is forgotten": (adding(*rate_calls(300, ["yes"], RATE)), LOST),
     "a job is forgotten": (editing(Census, lambda census: replace(census, jobs={})), LOST),
+    "a job to end is not found": (adding(call("end", 100, "missing", slot="gone")), LOST),
     "a job's end is forgotten": (
         editing(Census, lambda census: replace(census, jobs=dict.fromkeys(census.jobs, "expired"))),
         LOST,

@@ -9,14 +9,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from random import choice, expovariate, random, uniform
 
-from caudal import Limiter, Refused, StoreUnavailable
+from caudal import JobNotFound, Limiter, Refused, StoreUnavailable
 from tests.soak.ledger import JOB_LIFE_S, RATE, Ledger
 
 WORKERS = 4
 SURVIVOR = 0  # never killed, so that its memory tells a story
 CLIENTS = [f"client-{number}" for number in range(WORKERS)]
 RUSH_S = 0.1
-CACHED_PLANS = 20_000  # more than a limiter keeps
+CACHED_CALLERS = 20_000  # more than a limiter keeps
+BANNED = "192.0.2.1"
 
 
 class Worker:
@@ -26,9 +27,8 @@ class Worker:
         self.number = number
 
     async def run(self):
-        if self.number == SURVIVOR:  # fill the bounded caches now, or they would look like a leak
-            for _ in range(CACHED_PLANS):
-                self.limiter.admission.planner.plan(("calls",), {"client": stranger()}, None)
+        if self.number == SURVIVOR:
+            self.fill_caches()
         per_second = {self.call: 8, self.visit: 8, self.hold: 2, self.job: 1.5, self.grant: 0.1}
         async with asyncio.TaskGroup() as tasks:
             for activity, rate in per_second.items():
@@ -36,6 +36,12 @@ class Worker:
             loop = asyncio.get_running_loop()
             loop.add_signal_handler(signal.SIGUSR1, lambda: tasks.create_task(self.rush(tasks)))
             print("ready", flush=True)
+
+    def fill_caches(self):
+        """They are bounded, but while they fill they look like a leak. Banned calls leave nothing in the store."""
+        self.limiter.ban(ip=BANNED)
+        for _ in range(CACHED_CALLERS):
+            self.limiter.admit("calls", client=stranger(), ip=BANNED)
 
     async def rush(self, tasks):
         """Call without a pause, so that the fault which is about to come lands in the middle of one."""
@@ -95,6 +101,8 @@ class Worker:
                 call.answer = call.answer or "yes"
             except Refused as refusal:
                 call.answer = answer_of(refusal.decision)
+            except JobNotFound:
+                call.answer = "missing"
             except StoreUnavailable:
                 call.answer = "unavailable"
 
