@@ -56,6 +56,15 @@ def test_a_wrong_or_missing_policy_is_one_line_and_status_3(caudal):
     assert wrong.err.startswith('caudal: caudal.toml: limits.evidence.rate: "60/mintue" has no known period.')
 
 
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [('per =\xa0"ip"', "a no-break space"), ("per = \u201cip\u201d", "a left double quotation mark")],
+)
+def test_a_character_pasted_from_a_web_page_is_named(caudal, policy_file, line, cause):
+    policy_file(f'[limits.standard]\r\n{line}\r\nrate = "1/s"')
+    assert cause in caudal("check").err
+
+
 def test_check_lists_all_that_middleware_could_not_enforce(caudal, policy_file):
     policy_file("""
         identity.client = { jwt_claim = "sub", secret_env = "A_VARIABLE_THAT_IS_NOT_SET" }

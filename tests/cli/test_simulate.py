@@ -87,6 +87,12 @@ def test_gzip_on_standard_input(log):
     assert (report["requests"], report["refused"], report["skipped"], run.stderr) == (8, 4, 1, b"")
 
 
+def test_an_id_that_the_terminal_cannot_encode_is_escaped(log):
+    lines, ascii_only = combined(user="jos\xe9").encode() * 3, os.environ | {"PYTHONIOENCODING": "ascii"}
+    run = subprocess.run(COMMAND[:-1], input=lines, cwd=log.parent, env=ascii_only, capture_output=True)
+    assert rb"client=jos\xe9" in run.stdout
+
+
 def test_a_terminal_gets_a_progress_bar_beside_the_json(log):
     screen, terminal = pty.openpty()
     environment = os.environ | {"TERM": "xterm"}

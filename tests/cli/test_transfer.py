@@ -10,6 +10,7 @@ import pytest
 
 from caudal import Refused
 from caudal.limiter.transfer import BadExport, export_to, import_from
+from tests.support.redis_servers import cluster, cluster_url
 
 POLICY = """
 store_timeout = "10s"
@@ -87,6 +88,18 @@ def test_there_and_back_loses_nothing(old, new, limiter_for, tmp_path):
     imported(back, exported(new))
     assert len(entries(old)) == 310
     assert set(entries(old)) < set(entries(back))
+
+
+@pytest.mark.parametrize("store", [None])
+def test_a_redis_cluster_takes_it_too(old, limiter_for):
+    for number in range(50):
+        old.jobs.start("assembly", workspace=number)
+        old.admit("month", client=number)
+    with cluster() as nodes:
+        new = limiter_for(POLICY, store=cluster_url(nodes))
+        imported(new, exported(old))
+        assert set(entries(old)) < set(entries(new))
+        assert running(new) == 2
 
 
 def test_importing_twice_changes_nothing(old, new):

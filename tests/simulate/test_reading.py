@@ -54,7 +54,7 @@ def parse(line):
 def test_each_format_gives_the_same_request(line):
     entry = parse(line)
     assert (entry.at_us, entry.method, entry.path, entry.status) == ((START + 5) * 10**6, "POST", "/a/7", 201)
-    assert (entry.peer.partition(":")[0], entry.subject) == ("10.0.0.1", {"client": "acme"})
+    assert (entry.peer, entry.subject) == ("10.0.0.1", {"client": "acme"})
 
 
 @pytest.mark.parametrize(

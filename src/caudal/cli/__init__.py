@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from io import TextIOWrapper
 
 from caudal.cli.app import app
 from caudal.cli.exits import exit_code_for
@@ -12,10 +13,13 @@ from caudal.errors import CaudalError
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a caller's id need not fit the terminal's encoding
     try:
         app(arguments, prog_name="caudal")
     except (CaudalError, OSError) as error:
-        about_file = isinstance(error, OSError) and error.filename
-        message = f"{about_file}: {error.strerror}." if isinstance(error, OSError) and about_file else str(error)
+        message = str(error)
+        if isinstance(error, OSError) and error.filename:
+            message = f"{error.filename}: {error.strerror}."
         print(f"caudal: {printable(message)}", file=sys.stderr)
         sys.exit(exit_code_for(error))

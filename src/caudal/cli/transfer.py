@@ -90,7 +90,6 @@ def _new_private_file(path: Path) -> Iterator[IO[bytes]]:
     with open(path, "xb", opener=partial(os.open, mode=0o600)) as file:
         try:
             yield file
-            file.flush()
             os.fsync(file.fileno())
         except BaseException:
             path.unlink()

@@ -108,6 +108,7 @@ def export_to(limiter: Limiter, file: IO[bytes]) -> Summary:
             write(_Quota(key, state))
             summary.moved[_QUOTAS] += 1
     write(_Ending(checksum.hexdigest()))
+    file.flush()
     return summary
 
 

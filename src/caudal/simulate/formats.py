@@ -162,10 +162,9 @@ def _checked_peer(peer: str) -> str:
     if peer in ("unix:", "@"):
         return UNIX
     try:
-        parse_counted_address(peer, 128)
+        return parse_counted_address(peer, 128).removesuffix("/128")
     except ValueError:
         raise Unreadable("it has no IP address") from None
-    return peer
 
 
 def _number(value: Any) -> float:

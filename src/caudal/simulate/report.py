@@ -37,6 +37,7 @@ class LimitReport(Struct, frozen=True, kw_only=True):
     ceiling_refusing_one_in_1000: int
     per: tuple[str, ...]
     shadow: bool
+    penalize_retries: bool  # its penalties come on top of the one in 1,000
     requests: int
     refused: int
     callers: int

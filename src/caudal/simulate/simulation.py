@@ -87,6 +87,7 @@ def _limit_report(
         ceiling_refusing_one_in_1000=min(peaks.max, ledger.levels.ceiling_refusing(ledger.requests // 1000)),
         per=limit.per,
         shadow=limit.shadow,
+        penalize_retries=limit.penalize_retries,
         requests=ledger.requests,
         refused=ledger.refused,
         callers=ledger.peaks.callers,

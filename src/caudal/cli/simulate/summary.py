@@ -57,10 +57,12 @@ def notes(report: Report) -> Iterator[str]:
     if report.limits:
         yield "Peak: the most that a caller asked of a limit at one time, as percentiles over callers."
         yield "For 0.1% and For none: the ceiling (of a bucket, the burst) that refuses only so many requests."
+    if any(limit.penalize_retries for limit in report.limits):
+        yield "With penalize_retries, its penalties come on top of that 0.1%."
     if estimated := [limit.name for limit in report.limits if limit.estimated]:
         yield f"With too many callers to follow, figures about them are estimates for {', '.join(estimated)}."
     for dimension, field in report.fields.items():
-        yield f"Each {dimension} is told by {'its address' if field == 'ip' else 'the log field ' + field}."
+        yield f"The {dimension} is read from {'the address' if field == 'ip' else 'the log field ' + field}."
     for name, reason in report.not_judged.items():
         yield f"Cannot judge {name}. {reason}"
     for reason, lines in report.skipped_by_reason.items():
