@@ -11,6 +11,7 @@ import asyncio
 import io
 import itertools
 import logging
+import os
 import random
 import tempfile
 from collections.abc import Callable
@@ -192,6 +193,7 @@ def measure(redis: str | None = None) -> dict[str, dict[str, Any]]:
     _configure_django(redis)
     results = {}
     with tempfile.TemporaryDirectory() as folder, asyncio.Runner() as runner:
+        os.environ["CAUDAL_HOST_STORE"] = folder
         for build, (peer, target) in CONTESTS.items():
             runner.run(_prove_that_both_limit(build(Setting(1, redis, folder))))
             bare, theirs, ours = runner.run(_race(build(Setting(AMPLE, redis, folder))))
