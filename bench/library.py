@@ -74,7 +74,7 @@ async def awaited() -> Iterator[Timing]:
 def main() -> None:
     with RedisServer() as server:
         print_table(
-            "`admit`, in µs a call (99th percentile). The last two columns are how many times as fast embedded is.",
+            "`admit`, in µs a call (99th percentile). The last two columns are embedded's speed-up.",
             ["", *HEADS, "Against one process", "Against Redis peers"],
             ([title, *scenario(server.url, **options)] for title, options in SCENARIOS.items()),
         )

@@ -14,8 +14,9 @@ from functools import cache, partial, wraps
 from inspect import iscoroutinefunction
 from typing import Any, TypeVar, cast
 
-from flask import Flask, current_app, request
+from flask import Flask, current_app, request, request_started
 
+from caudal.errors import CallError
 from caudal.http.named import NamedLimits
 from caudal.limiter import Limiter
 from caudal.wsgi import RateLimitMiddleware, answer_errors_of
@@ -28,9 +29,11 @@ class RateLimits:
     def __init__(self, limiter: Limiter | None = None) -> None:
         self.limiter = limiter or Limiter()
         self._limits_over: dict[AnyView, dict[NamedLimits, None]] = {}  # innermost first
+        request_started.connect(self._insist_on_init_app)
 
     def init_app(self, app: Flask) -> None:
         """Enforce the limits that `match`, and send the headers and refusals."""
+        request_started.disconnect(self._insist_on_init_app)
         app.extensions["caudal"] = self
         app.wsgi_app = RateLimitMiddleware(app.wsgi_app, self.limiter)  # type: ignore[method-assign]
         answer_errors_of(app)  # which other middleware may have hidden from ours
@@ -49,6 +52,10 @@ class RateLimits:
             return cast(View, _limited(view, limits))
 
         return decorate
+
+    def _insist_on_init_app(self, app: Flask, **_: object) -> None:
+        if app.view_functions.get(request.endpoint or "") in self._limits_over:
+            raise CallError(f"{request.endpoint} has limits that cannot be charged. Call init_app(app).")
 
     def _limit_views_routed_early(self, app: Flask) -> None:
         """Below `@limit`, `@app.route` registers the bare view. Routes are final by the first request."""

@@ -79,8 +79,10 @@ def test_the_cost_may_depend_on_the_request(app, limits):
     assert [app.test_client().get(f"/?n={n}").status_code for n in (7, 4, 3)] == [200, 429, 200]
 
 
-def test_without_init_app_a_limited_view_is_not_served(limit, caplog):
+@pytest.mark.parametrize("routed_first", [False, True])
+def test_without_init_app_a_limited_view_is_not_served(limit, caplog, routed_first):
     app = Flask(__name__)
-    app.get("/")(limit(lambda: "ok"))
+    inner, outer = (app.get("/"), limit) if routed_first else (limit, app.get("/"))
+    outer(inner(lambda: "ok"))
     assert app.test_client().get("/").status_code == 500
     assert "Call init_app(app)" in caplog.text
