@@ -122,7 +122,7 @@ def test_memory_does_not_grow_while_new_callers_keep_coming(monkeypatch):
     monkeypatch.setattr(logs, "SORTED_LINES", 200)
     monkeypatch.setattr(tallies, "CALLERS_FOLLOWED", 500)
     monkeypatch.setattr(ledger, "_FIRST_SWEEP_AT", 100)
-    log = [nginx_json(n // 2, client="regular" if n % 10 < 2 else f"new {n // 2}") for n in range(24_000)]
+    log = [nginx_json(n // 2, client="regular" if n % 10 < 2 else f"new {n // 2}") for n in range(32_000)]
     held = []
     tracemalloc.start()
     try:
@@ -131,11 +131,11 @@ def test_memory_does_not_grow_while_new_callers_keep_coming(monkeypatch):
         ).limits
     finally:
         tracemalloc.stop()
-    assert max(held[-60:]) - max(held[:60]) < 100_000
+    assert max(held[-60:]) - max(held[:180]) < 100_000  # by then the caches are full
     assert limit.estimated
-    assert limit.callers == pytest.approx(9601, rel=0.2)
+    assert limit.callers == pytest.approx(12_801, rel=0.2)
     assert limit.peaks == Peaks(2, 2, 2, 4)
-    assert (limit.refused_callers[0].subject, limit.refused_callers[0].refused) == ({"client": "regular"}, 3600)
+    assert (limit.refused_callers[0].subject, limit.refused_callers[0].refused) == ({"client": "regular"}, 4800)
 
 
 def test_looking_up_a_path_by_its_shape_changes_no_route():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -52,7 +52,7 @@ class _Layout(Struct, frozen=True):
     duration: str | None
     status: str | None
     forwarded: tuple[Field, ...]
-    callers: tuple[tuple[str, Field], ...]
+    subject_in: Callable[[dict[str, Any]], Mapping[str, str]]
 
 
 class Parser:
@@ -62,8 +62,8 @@ class Parser:
         self._reads_forwarding = bool(policy.trusted_proxies)
         self._forwarded_fields = fields_named(header_field_names(policy.forwarded_header))
         self._layout_of = lru_cache(maxsize=64)(self._find_layout)
-        by_user = self._callers_among((USER,))
-        self._subject_of_user = lru_cache(maxsize=4096)(lambda user: self._subject(by_user, {USER: user}))
+        subject_in = self._subject_reader((USER,))
+        self._subject_of_user = lru_cache(maxsize=4096)(lambda user: subject_in({USER: user}))
 
     def parse(self, line: str) -> Entry:
         found = None if line[0] == "{" else _COMMON.match(line)
@@ -109,16 +109,8 @@ class Parser:
             method,
             path,
             _number(fields[layout.status]) if layout.status else 0,
-            self._subject(layout.callers, fields),
+            layout.subject_in(fields),
         )
-
-    def _subject(self, callers: tuple[tuple[str, Field], ...], fields: dict[str, Any]) -> dict[str, str]:
-        subject = {}
-        for dimension, field in callers:
-            if dimension not in subject and (value := field.read(fields)):
-                subject[dimension] = value
-                self.fields_found[dimension] = field.name
-        return subject
 
     def _find_layout(self, keys: tuple[str, ...]) -> _Layout:
         def optional(names: tuple[str, ...]) -> str | None:
@@ -137,14 +129,26 @@ class Parser:
             duration=None if "StartUTC" in keys else optional(_DURATION),
             status=optional(_STATUS),
             forwarded=fields_among(self._forwarded_fields, keys) if self._reads_forwarding else (),
-            callers=self._callers_among(keys),
+            subject_in=self._subject_reader(keys),
         )
 
-    def _callers_among(self, keys: tuple[str, ...]) -> tuple[tuple[str, Field], ...]:
+    def _subject_reader(self, keys: tuple[str, ...]) -> Callable[[dict[str, Any]], Mapping[str, str]]:
         candidates = self._caller_fields.items()
-        return tuple(
-            (dimension, field) for dimension, fields in candidates for field in fields_among(fields, keys)
-        )
+        callers = [(dimension, field) for dimension, fields in candidates for field in fields_among(fields, keys)]
+
+        def subject_in(line: dict[str, Any]) -> Mapping[str, str]:
+            subject = {}
+            for dimension, field in callers:
+                if dimension not in subject and (value := field.read(line)):
+                    subject[dimension] = value
+                    self.fields_found[dimension] = field.name
+            return subject
+
+        if len(callers) != 1:
+            return subject_in
+        # Most logs name the caller in one plain field, and the same callers come again and again.
+        key, known = callers[0][1].path[0], lru_cache(maxsize=4096)(lambda value: subject_in({key: value}))
+        return lambda line: known(line[key]) if line[key].__class__ is str else subject_in(line)
 
 
 def _unfold_request(fields: dict[str, Any]) -> None:

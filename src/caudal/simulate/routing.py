@@ -19,8 +19,9 @@ class RoutesByShape:
         # A plain segment with a digit, unless a pattern names it, like "v1".
         an_id = re.compile(rf"/(?=[a-z_-]*+\d)(?!(?:{named})(?![^/]))[\w-]++(?![^/])", re.ASCII | re.IGNORECASE)
         self._without_ids = an_id.sub
+        self.of = lru_cache(maxsize=1024)(self._route_of)
 
-    def of(self, method: str, path: str) -> Route:
+    def _route_of(self, method: str, path: str) -> Route:
         """`path` is as it was sent or logged, without its query."""
         if "%" in path or "\\" in path:
             encoded = path.replace("\\x", "%")  # nginx and Apache log an odd byte as \xE9

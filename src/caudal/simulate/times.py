@@ -24,7 +24,9 @@ def any_time_us(value: Any) -> int:
         number = float(value)
     except (TypeError, ValueError, OverflowError):
         raise Unreadable("its time cannot be read") from None
-    for per_second in (1.0, 1e3, 1e6, 1e9):
+    if _YEAR_1973_S <= number < _YEAR_2286_S:
+        return round(number * SECOND_US)
+    for per_second in (1e3, 1e6, 1e9):
         if _YEAR_1973_S <= number / per_second < _YEAR_2286_S:
             return round(number * (SECOND_US / per_second))
     raise Unreadable("its time is out of range")
@@ -42,4 +44,6 @@ def written_time_us(text: str) -> int:
         raise Unreadable("its time cannot be read") from None
     if moment.tzinfo is None:
         raise Unreadable("its time names no zone")
-    return any_time_us(moment.timestamp())
+    if not _YEAR_1973_S <= (seconds := moment.timestamp()) < _YEAR_2286_S:
+        raise Unreadable("its time is out of range")
+    return round(seconds * SECOND_US)
