@@ -63,7 +63,8 @@ def test_an_issuers_keys_outlive_a_reload_during_its_outage(limiter_for, policy_
     with ScriptedUpstream() as issuer:
         issuer.answer_with(b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%b" % (len(keys), keys))
         toml = ONE_CALL.replace('"ip"', '"client"') + (
-            f'identity.client = {{ jwt_claim = "sub", jwks_url = "{issuer.url}", issuer = "id", audience = "api" }}'
+            f'identity.client = {{ jwt_claim = "sub", '
+            f'jwks_url = "{issuer.url}", issuer = "id", audience = "api" }}'
         )
         limiter = limiter_for(toml)
         gate = Gate(limiter)

@@ -6,7 +6,6 @@ import signal
 import socket
 import ssl
 import subprocess
-import uuid
 
 import pytest
 
@@ -89,6 +88,13 @@ def test_an_app_whose_middleware_has_another_policy_is_not_served(tmp_path):
     assert "charged twice" in complaint(tmp_path, quota(3), *LIMITED_APP, env={"APP_POLICY": str(other)})
 
 
+def test_a_caller_who_closes_its_sending_side_still_gets_a_prompt_answer(tmp_path):
+    with serving(tmp_path, "", *APP) as server, server.connect() as line:
+        line.sendall(get())
+        line.shutdown(socket.SHUT_WR)
+        assert answer_on(line).status == 200
+
+
 def test_a_wsgi_app_is_served(tmp_path):
     with serving(tmp_path, quota(1), "--app", "tests.server.apps:wsgi") as server:
         assert (server.get().body, server.get().status) == (b"from wsgi", 429)
@@ -167,8 +173,18 @@ def test_sigterm_closes_the_port_and_lets_requests_finish(tmp_path, workers):
         assert server.process.wait(30) == 0
 
 
+def test_connections_that_arrive_during_sigterm_do_not_hold_up_the_stop(tmp_path):
+    with serving(tmp_path, "", *APP, "--drain-timeout", 600) as server:
+        for attempt in range(20_000):
+            if attempt == 50:
+                server.process.terminate()
+            if not is_listening(server.port):
+                break
+        assert server.process.wait(20) == 0
+
+
 def test_a_drain_ends_on_time_and_frees_the_slots(tmp_path, store):
-    policy = f'namespace = "{uuid.uuid4().hex}"\nstore = "{store}"\nstore_timeout = "5s"\n'
+    policy = f'store = "{store}"\nstore_timeout = "5s"\n'
     policy += 'limits.work = { concurrent = 1, per = "ip", match = ["/**"] }\nguard.connections = 1'
     with serving(tmp_path, policy, *APP, "--drain-timeout", 1) as server, server.connect() as line:
         line.sendall(get("/stream"))

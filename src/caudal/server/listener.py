@@ -50,8 +50,6 @@ class Listener:
     def close(self) -> None:
         self._loop.remove_reader(self._listening.fileno())
         self._listening.close()
-        for task in self._opening:
-            task.cancel()
 
     def _resume(self) -> None:
         if (descriptor := self._listening.fileno()) >= 0:
@@ -82,6 +80,8 @@ class Listener:
                 await self._loop.connect_accepted_socket(
                     lambda: protocol, connection, ssl=self._tls, ssl_handshake_timeout=self._handshake_timeout_s
                 )
+                if self._listening.fileno() < 0:  # too late to be told with the others
+                    protocol.shutdown()
         finally:
             if not protocol.transport:  # so it will never hear that the connection is lost
                 ticket.release()

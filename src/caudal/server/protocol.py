@@ -19,6 +19,7 @@ from caudal.server.connections import Ticket
 
 MAX_HEAD_BYTES = 64 * 1024
 MAX_PIPELINED = 256  # uvicorn would queue any number
+_MOST_HELD_BYTES = 16 * 1024
 
 
 class HttpProtocol(HttpToolsProtocol):
@@ -42,7 +43,15 @@ class HttpProtocol(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self._outbox = _Outbox(transport, self.loop)
         self._hurry_if_idle()
+
+    def eof_received(self) -> None:
+        self._outbox.flush()
+
+    def shutdown(self) -> None:
+        self._outbox.flush()
+        super().shutdown()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._release()
@@ -55,6 +64,7 @@ class HttpProtocol(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
+        self._outbox.flush()
         self._unset_keepalive_if_required()
         while data:
             piece = data[: self._room]
@@ -87,7 +97,7 @@ class HttpProtocol(HttpToolsProtocol):
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         self._answering = cycle
-        cycle.transport = _HeadHolder(self.transport, self.loop)  # type: ignore[assignment]
+        cycle.transport = self._outbox = _Outbox(self.transport, self.loop)  # type: ignore[assignment]
         super()._start_asgi_task(cycle, app)
 
     def _upgrade(self, rest: bytes) -> None:
@@ -126,30 +136,34 @@ class HttpProtocol(HttpToolsProtocol):
         self.transport.close()
 
 
-class _HeadHolder:
-    """Holds an answer's head for a moment. If the body follows at once, they share a system call and a packet."""
+class _Outbox:
+    """Holds an answer's first two writes for one turn of the loop, so that a short answer is one system call."""
 
-    __slots__ = ("_head", "_loop", "_transport")
+    __slots__ = ("_held", "_loop", "_transport", "_writes")
 
     def __init__(self, transport: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
         self._transport, self._loop = transport, loop
-        self._head: bytes | None = None  # empty once sent
+        self._held, self._writes = b"", 0
 
     def write(self, data: bytes) -> None:
-        if self._head is None:
-            self._head = data
-            self._loop.call_soon(self._flush)
+        self._writes += 1
+        if self._writes > 2 or len(data) > _MOST_HELD_BYTES:
+            self.flush()
+            self._transport.write(data)
+        elif self._held:
+            self._held += data
         else:
-            self._transport.write(self._head + data)
-            self._head = b""
+            self._held = data
+            self._loop.call_soon(self.flush)
+
+    def flush(self) -> None:
+        held, self._held = self._held, b""
+        if held and not self._transport.is_closing():
+            self._transport.write(held)
 
     def close(self) -> None:
-        self._flush()
+        self.flush()
         self._transport.close()
-
-    def _flush(self) -> None:
-        if self._head and not self._transport.is_closing():
-            self.write(b"")
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._transport, name)

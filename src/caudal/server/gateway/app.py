@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import time
 
@@ -32,6 +33,9 @@ class Gateway:
         self._refusals = Refusals(self._limiter.policy, None)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # Under load, requests then go through each stage together, which measures much faster than taking
+        # each through all of them.
+        await asyncio.sleep(0)
         try:
             head = self._forwarding.head_of(scope)
             if scope["type"] == "http":

@@ -37,6 +37,7 @@ class Exchange:
         line, timer, reusable = connection.protocol, None, False
         assert line is not None
         try:
+            await asyncio.sleep(0)  # system calls together too; see `Gateway`
             self._send_head(line, head)
             if head.has_body:
                 self._attend(line, head)
