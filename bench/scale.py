@@ -1,6 +1,7 @@
 """A million keys, 100,000 jobs, and start-up: `python -m bench.scale`."""
 
 import multiprocessing
+import os
 import subprocess
 import sys
 import tempfile
@@ -74,8 +75,11 @@ def starting_jobs(title: str, store: str) -> list[object]:
 
 
 def start_up(folder: str) -> list[list[object]]:
+    # With bytecode cached, as it is in any installed package.
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": f"{folder}/bytecode"}
+
     def milliseconds(*arguments: str) -> float:
-        run = partial(subprocess.run, cwd=folder, check=True, capture_output=True)
+        run = partial(subprocess.run, cwd=folder, env=env, check=True, capture_output=True)
         return median(time_each(run, repeat([sys.executable, *arguments], 9))) / 1e6
 
     subprocess.run([sys.executable, "-m", "caudal", "init"], cwd=folder, check=True, capture_output=True)
