@@ -87,9 +87,10 @@ class FixedWindow(Meter, frozen=True, kw_only=True):
     def earliest_us(self, state: State | None, from_us: int, amount: int) -> int | None:
         if amount > self.ceiling:
             return None
-        while (state := self.current(state, from_us))[2] + amount > self.ceiling:
-            from_us = state[0]
-        return from_us
+        end_us, _, used, owed, _ = self.current(state, from_us)
+        if used + amount <= self.ceiling:
+            return from_us
+        return end_us if owed + amount <= self.ceiling else self.period.around(end_us)[1]
 
     def correct(self, state: State, now_us: int, change: int, charged: State) -> State:
         end_us, keep_us, used, owed, refused_us = state
