@@ -46,7 +46,7 @@ class SeenKeys:
     """
 
     def __init__(self, limiter: Limiter) -> None:
-        self._limiter = limiter
+        self._limiter, self._planner = limiter, limiter.admission.planner
         self._noted_at: OrderedDict[tuple[str, Any], float] = OrderedDict()
         self.dimensions = [
             dimension
@@ -64,7 +64,7 @@ class SeenKeys:
     def limits_for(self, keys: Mapping[str, Any]) -> Program[tuple[str, ...]]:
         """The limits to add to the request's own."""
         sightings = tuple(SEEN + dimension for dimension in keys)
-        plan, outcome = yield from preview(self._limiter.admission.planner, sightings, keys, 0)
+        plan, outcome = yield from preview(self._planner, sightings, keys, 0)
         is_new = any(room == item.ceiling for item, room in zip(plan.items, outcome.rooms, strict=True))
         return (*sightings, NEW_KEYS) if is_new else sightings
 

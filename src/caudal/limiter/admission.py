@@ -32,21 +32,38 @@ class Admission:
         self.watchers: tuple[Watcher, ...] = ()
         self.trip_watchers: tuple[Callable[[str], object], ...] = ()  # told each trigger of the guard
 
-    def decide(self, names: tuple[str, ...], subject: Mapping[str, Value], cost: Cost, holding: bool) -> Decision:
-        """Charge the limits in one step. A caller that is `holding` must release the decision's leases."""
-        plan = self.planner.plan(names, subject, cost)
+    def decide(
+        self,
+        names: tuple[str, ...],
+        subject: Mapping[str, Value],
+        cost: Cost,
+        holding: bool,
+        planner: Planner | None = None,
+    ) -> Decision:
+        """Charge the limits in one step. A caller that is `holding` must release the decision's leases.
+
+        A call keeps the `planner` that it began with, as a reload meanwhile may take its limits away.
+        """
+        planner = planner or self.planner
+        plan = planner.plan(names, subject, cost)
         while True:
             batch = _ready_to_hold(plan, holding) if plan.batch.leases else plan.batch
             outcome = self.store.apply(batch)
             if outcome.found is None:
                 return self.conclude(plan, outcome, batch.leases)
-            self.planner.learn(batch.checks, outcome)
-            plan = self.planner.plan(names, subject, cost, stale=plan)
+            planner.learn(batch.checks, outcome)
+            plan = planner.plan(names, subject, cost, stale=plan)
 
     async def decide_async(
-        self, names: tuple[str, ...], subject: Mapping[str, Value], cost: Cost, holding: bool
+        self,
+        names: tuple[str, ...],
+        subject: Mapping[str, Value],
+        cost: Cost,
+        holding: bool,
+        planner: Planner | None = None,
     ) -> Decision:
-        plan = self.planner.plan(names, subject, cost)
+        planner = planner or self.planner
+        plan = planner.plan(names, subject, cost)
         while True:
             batch = _ready_to_hold(plan, holding) if plan.batch.leases else plan.batch
             try:
@@ -57,8 +74,8 @@ class Admission:
                 raise
             if outcome.found is None:
                 return self.conclude(plan, outcome, batch.leases)
-            self.planner.learn(batch.checks, outcome)
-            plan = self.planner.plan(names, subject, cost, stale=plan)
+            planner.learn(batch.checks, outcome)
+            plan = planner.plan(names, subject, cost, stale=plan)
 
     def conclude(self, plan: Plan, outcome: Outcome, leases: tuple[Lease, ...] = ()) -> Decision:
         decision = Decision(outcome.allowed and not plan.banned_until_us, plan, outcome)
