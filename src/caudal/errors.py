@@ -49,7 +49,7 @@ def needs_extra(extra: str) -> Iterator[None]:
 def suggest(word: str, known: Iterable[str]) -> str:
     """The sentence that follows "no such name"."""
     names = sorted(known)
-    if close := get_close_matches(word.lower(), names, n=1):
+    if close := get_close_matches(word[:80].lower(), names, n=1):
         return f'Did you mean "{close[0]}"?'
     if not names:
         return "There are none."

@@ -135,3 +135,10 @@ def test_importing_caudal_loads_no_framework_redis_or_cli_library():
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "lmdb" in loaded
     assert not loaded & {"redis", "typer", "rich", "starlette", "flask", "django", "uvicorn", "jwt"}
+
+
+@pytest.mark.parametrize("value", ["true", '["redis://:hunter2@localhost"]'])
+def test_a_store_that_is_not_text_fails_without_showing_it(value):
+    with pytest.raises(PolicyError, match="store: must be") as raised:
+        Policy.parse(f"store = {value}")
+    assert "hunter2" not in str(raised.value)

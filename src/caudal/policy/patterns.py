@@ -41,7 +41,7 @@ def parse_pattern(text: str) -> Pattern:
     segments: list[str] = []
     parameters: dict[str, int] = {}
     for segment in filter(None, words[-1].split("/")):
-        if ANY_SEGMENTS in segments:
+        if segments[-1:] == [ANY_SEGMENTS]:
             raise ValueError('goes on after "**", which must be the last segment.')
         if parameter := _PARAMETER.fullmatch(segment):
             if parameter[1] in parameters:

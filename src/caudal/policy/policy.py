@@ -28,6 +28,8 @@ from caudal.policy.table import Table, flag, number, one_of
 from caudal.policy.units import parse_rate
 
 MAX_FILE_BYTES = 1 << 20
+# tomllib's time and memory grow with the square of the number of parts in a dotted key.
+_ENDLESS_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){32}""")
 
 
 class Policy:
@@ -57,12 +59,15 @@ class Policy:
 
     @classmethod
     def parse(cls, toml: str, source: str = "policy") -> Self:
+        too_deep = PolicyError(f"{source}: is nested too deeply to be a policy.")
+        if _ENDLESS_KEY.search(toml):
+            raise too_deep
         try:
             tables = tomllib.loads(toml)
         except ValueError as error:
             raise PolicyError(f"{source}: is not valid TOML: {error}.{_pasted_character(toml, error)}") from None
         except RecursionError:
-            raise PolicyError(f"{source}: is nested too deeply to be a policy.") from None
+            raise too_deep from None
         policy = cls.__new__(cls)
         policy.source = source
         policy._read(tables)
@@ -75,7 +80,10 @@ class Policy:
     def _read(self, tables: Mapping[str, object]) -> None:
         top = Table(tables, self.source).only(PolicyTables.__optional_keys__)
         # Not read as `text`, whose complaint would show a URL's password.
-        self.store = top.get("store", str, "").strip() or None
+        store = top.get("store", lambda value: value, "")
+        if not isinstance(store, str | PathLike):
+            top.fail("store", 'must be a folder or a URL in quotes, like "redis://localhost:6379/0".')
+        self.store = str(store).strip() or None
         self.namespace = top.get("namespace", plain_name, "default")
         self.store_timeout_us = top.get("store_timeout", rules.duration, 250_000)
         self.on_store_failure: FailureMode = top.get("on_store_failure", one_of(get_args(FailureMode)), "local")
@@ -97,13 +105,9 @@ class Policy:
         self.limits: Mapping[str, RateLimit | ConcurrencyLimit] = {
             name: rules.read_limit(limits, name, self.refusal) for name in limits
         }
-        self.jobs: Mapping[str, JobKind] = {
-            name: rules.read_job_kind(jobs, name, self.limits, self.refusal) for name in jobs
-        }
+        self.jobs: Mapping[str, JobKind] = rules.read_jobs(jobs, self.limits, self.refusal)
         self.rules: Mapping[str, Rule] = {**self.limits, **self.jobs}
-        self.plans: Mapping[str, Mapping[str, Allowance]] = {
-            plans.parsed(name, name, plain_name): rules.read_plan(plans.table(name), self.rules) for name in plans
-        }
+        self.plans: Mapping[str, Mapping[str, Allowance]] = rules.read_plans(plans, self.rules)
 
 
 def _pasted_character(toml: str, error: ValueError) -> str:

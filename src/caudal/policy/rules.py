@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, get_args
 
@@ -52,45 +53,59 @@ def read_limit(limits: Table, name: str, refusal: RefusalStyle) -> RateLimit | C
     return ConcurrencyLimit(ceiling=ceiling, retry_after=_read_advised_wait(table), **shared)
 
 
-def read_job_kind(jobs: Table, name: str, limits: Mapping[str, Rule], refusal: RefusalStyle) -> JobKind:
-    table = jobs.table(name).only(Jobs.__optional_keys__)
-    if name.lower() in map(str.lower, limits):
-        table.fail("", f"has the same name as [limits.{name}]. Rename one of them.")
-    rate_limits = [limit.name for limit in limits.values() if isinstance(limit, RateLimit)]
-    phases_us: dict[str, int] = {}
-    for phase in table.tables("phases"):
-        phase_name = phase.only(["name", "within"]).require("name", plain_name, '"upload"')
-        if phase_name.lower() in map(str.lower, phases_us):
-            phase.fail("name", f'"{phase_name}" is used twice. Rename one.')
-        phases_us[phase_name] = phase.require("within", duration, '"8h"')
+def read_jobs(jobs: Table, limits: Mapping[str, Rule], refusal: RefusalStyle) -> dict[str, JobKind]:
+    taken = {name.lower() for name in limits}
+    rate_limit = one_of([name for name, limit in limits.items() if isinstance(limit, RateLimit)], "rate limit")
+    kinds = {}
+    for name in jobs:
+        table = jobs.table(name).only(Jobs.__optional_keys__)
+        if name.lower() in taken:
+            table.fail("", f"has the same name as [limits.{name}]. Rename one of them.")
+        kinds[name] = JobKind(
+            phases_us=_read_phases(table),
+            ceiling=table.require("running", number(), "2500"),
+            retry_after=_read_advised_wait(table),
+            charges=_unrepeated(table, "charges", table.each("charges", rate_limit)),
+            keep_for_us=table.get("keep_for", duration, 7 * DAY_US),
+            **_read_rule(table, jobs.parsed(name, name, rule_name), refusal),
+        )
+    return kinds
+
+
+def read_plans(plans: Table, rules: Mapping[str, Rule]) -> dict[str, dict[str, Allowance]]:
+    known_rule = one_of(rules, "limit or job")
+    phase_of = {name: one_of(kind.phases_us, "phase") for name, kind in rules.items() if isinstance(kind, JobKind)}
+
+    def read_plan(table: Table) -> dict[str, Allowance]:
+        plan = {}
+        for key in table:
+            name = table.parsed(key, key, known_rule)
+            if name in phase_of and table.is_table(key):
+                entry = table.table(key).only(["running", "within"])
+                within, phase = entry.table("within"), phase_of[name]
+                within_us = {within.parsed(p, p, phase): within.require(p, duration, '"8h"') for p in within}
+                plan[name] = Allowance(entry.get("running", number(), None), within_us)
+            else:
+                plan[name] = Allowance(table.require(key, number(), "6000"))
+        return plan
+
+    return {plans.parsed(name, name, plain_name): read_plan(plans.table(name)) for name in plans}
+
+
+def _read_phases(job: Table) -> dict[str, int]:
+    phases_us, taken = {}, set()
+    for phase in job.tables("phases"):
+        name = phase.only(["name", "within"]).require("name", plain_name, '"upload"')
+        if name.lower() in taken:
+            phase.fail("name", f'"{name}" is used twice. Rename one.')
+        taken.add(name.lower())
+        phases_us[name] = phase.require("within", duration, '"8h"')
     if not phases_us:
-        table.fail(
+        job.fail(
             "phases",
             'is missing, and only a deadline frees a lost job. Add phases = [{ name = "run", within = "1h" }].',
         )
-    return JobKind(
-        ceiling=table.require("running", number(), "2500"),
-        retry_after=_read_advised_wait(table),
-        charges=_unrepeated(table, "charges", table.each("charges", one_of(rate_limits, "rate limit"))),
-        phases_us=phases_us,
-        keep_for_us=table.get("keep_for", duration, 7 * DAY_US),
-        **_read_rule(table, jobs.parsed(name, name, rule_name), refusal),
-    )
-
-
-def read_plan(table: Table, rules: Mapping[str, Rule]) -> dict[str, Allowance]:
-    known_rule = one_of(rules, "limit or job")
-    plan = {}
-    for key in table:
-        rule = rules[table.parsed(key, key, known_rule)]
-        if isinstance(rule, JobKind) and table.is_table(key):
-            entry = table.table(key).only(["running", "within"])
-            within, known_phase = entry.table("within"), one_of(rule.phases_us, "phase")
-            within_us = {within.parsed(p, p, known_phase): within.require(p, duration, '"8h"') for p in within}
-            plan[rule.name] = Allowance(entry.get("running", number(), None), within_us)
-        else:
-            plan[rule.name] = Allowance(table.require(key, number(), "6000"))
-    return plan
+    return phases_us
 
 
 def _read_rule(table: Table, name: str, refusal: RefusalStyle) -> dict[str, Any]:
@@ -133,5 +148,5 @@ def _read_advised_wait(table: Table) -> int:
 
 def _unrepeated(table: Table, key: str, names: tuple[str, ...]) -> tuple[str, ...]:
     if len(set(names)) < len(names):
-        table.fail(key, f'"{max(set(names), key=names.count)}" is named twice. Remove one.')
+        table.fail(key, f'"{Counter(names).most_common(1)[0][0]}" is named twice. Remove one.')
     return names

@@ -25,7 +25,7 @@ class Table:
         for key, value in content.items():
             folded = str(key).lower()
             if folded in self._content:
-                self.fail(key, f'is also written as "{self._spellings[folded]}". Keep one of them.')
+                self.fail(key, f'is also written as "{self._spellings[folded]:.80}". Keep one of them.')
             self._content[folded], self._spellings[folded] = value, str(key)
 
     def __contains__(self, key: str) -> bool:
@@ -120,5 +120,8 @@ def one_of(choices: Collection[Word], noun: str = "choice") -> Parser[Word]:
 
 
 def _shown(value: object) -> str:
-    shown = json.dumps(value, default=str, ensure_ascii=False)
+    try:
+        shown = json.dumps(value, default=str, ensure_ascii=False)
+    except (RecursionError, ValueError):  # too deep, or too many digits
+        return "This value"
     return shown if len(shown) <= 80 else f"{shown[:77]}..."

@@ -111,7 +111,7 @@ def whole_seconds(length_us: int) -> int:
 
 
 def _parse_duration_text(text: str) -> float:
-    parts = _DURATION_PART.findall(text)
+    parts = _DURATION_PART.findall(text) if len(text) <= 100 else []
     if not parts or _DURATION_PART.sub("", text) or any(_fold_unit(u) not in _UNITS_US for _, u in parts):
         raise ValueError('is not a duration. Write it like "250ms", "90s", "15m", "8h" or "7d".')
     return sum(float(number) * _UNITS_US[unit.lower()] for number, unit in parts)
