@@ -16,6 +16,7 @@ import pytest
 
 from caudal import Limiter, StoreFault
 from caudal.stores.embedded import checkpoints, files, locks, upkeep
+from caudal.stores.embedded.layout import CHECKPOINT
 from caudal.testing import ManualClock
 from tests.support.processes import running, wait_until
 
@@ -261,3 +262,15 @@ def test_the_interpreters_switch_interval_is_left_as_it_was(limiter):
     before = sys.getswitchinterval()
     race(limiter, threads=8)
     assert sys.getswitchinterval() == before
+
+
+def test_spent_checkpoints_are_swept_even_if_no_record_is_ever_changed(limiter, clock):
+    sizes = []
+    for round_ in range(6):
+        for number in range(300):
+            limiter.admit("right", client=f"{round_}-{number}")
+        limiter.store._checkpointer.flush()
+        sizes.append(len(list(limiter.store._files.both()[0].scan(CHECKPOINT))))
+        clock.advance(40 * 86400)
+    assert min(sizes) >= 300
+    assert max(sizes) <= 600

@@ -19,12 +19,15 @@ logger = logging.getLogger("caudal")
 EVERY_S = 2.0
 _CHUNK = 256
 
+# Deletes some expired records, in step with the number about to be written.
+Sweep = Callable[[Transaction, int], None]
+
 
 class Checkpointer:
     """Saves soon after a long quota changes, off the caller's thread. While none does, it has no thread."""
 
-    def __init__(self, databases: Callable[[], tuple[Database, Database]]) -> None:
-        self._databases = databases
+    def __init__(self, databases: Callable[[], tuple[Database, Database]], sweep: Sweep) -> None:
+        self._databases, self._sweep = databases, sweep
         self._timer: threading.Timer | None = None
         self._saving: threading.Thread | None = None
 
@@ -50,12 +53,12 @@ class Checkpointer:
         self._saving, self._timer = threading.current_thread(), None
         _unsaved.discard(self)
         try:
-            _save_marked(*self._databases())
+            _save_marked(*self._databases(), self._sweep)
         except (lmdb.Error, OSError) as error:
             logger.error("Long quotas were not checkpointed: %s. Check the disk under CAUDAL_STORE.", error)
 
 
-def _save_marked(records: Database, counters: Database) -> None:
+def _save_marked(records: Database, counters: Database, sweep: Sweep) -> None:
     """Checkpoint every counter that is marked, whichever process marked it."""
     start = CHECKPOINT
     while True:
@@ -64,6 +67,7 @@ def _save_marked(records: Database, counters: Database) -> None:
             with counters.read() as hot:
                 marks = [mark for mark, _ in islice(entries_from(hot, start, CHECKPOINT), _CHUNK)]
                 states = [hot.get(mark.removeprefix(CHECKPOINT)) for mark in marks]
+            sweep(durable, len(marks))
             for mark, state in zip(marks, states, strict=True):
                 if state is None:
                     durable.delete(mark)

@@ -56,7 +56,9 @@ class EmbeddedStore:
         with self._faults():
             self._files = Files.at(folder)
             self._files.open()
-        self._checkpointer = checkpoints.Checkpointer(self._files.both)
+        self._checkpointer = checkpoints.Checkpointer(
+            self._files.both, lambda durable, written: sweep_records(durable, clock_ns() // 1000, written)
+        )
 
     @classmethod
     def throwaway(cls, clock_ns: ClockNs = time.time_ns) -> Self:
