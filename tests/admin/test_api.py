@@ -234,7 +234,7 @@ def test_an_api_key_only_ever_comes_back_as_its_digest(admin):
 
 def test_an_id_that_is_not_unicode_does_not_break_the_list(admin, limiter):
     limiter.require("standard", client="\ud800")
-    assert admin.get("/api/heavy-callers")[0]["subject"] == {"client": "\ud800"}
+    assert admin.get("/api/heavy-callers")[0]["subject"] == {"client": digest("\ud800")}
 
 
 @on_one_store

@@ -86,3 +86,14 @@ with limiter.hold("exports", client="acme"):
 def test_admit_will_not_take_a_slot_that_nobody_would_free(limiter):
     with pytest.raises(CallError, match=r"limiter\.hold"):
         limiter.admit("exports", client="acme")
+
+
+def test_a_cap_of_zero_that_is_granted_for_a_while_says_when_it_lifts(limiter, clock):
+    limiter.grant("exports", 0, client="acme", duration="1h")
+    assert limiter.peek("exports", client="acme").retry_after == 3600
+    clock.advance(3599)
+    assert not limiter.peek("exports", client="acme")
+    clock.advance(1)
+    assert limiter.peek("exports", client="acme")
+    limiter.grant("exports", 0, client="acme")
+    assert limiter.peek("exports", client="acme").retry_after is None

@@ -1,4 +1,5 @@
 import asyncio
+import json
 import multiprocessing
 
 import pytest
@@ -173,3 +174,31 @@ def test_racing_processes_start_exactly_2500_jobs_which_outlive_them(limiter_for
         start(limiter, "us")
     with pytest.raises(Refused, match="creations"):
         start(limiter, "us")
+
+
+def test_a_caller_whose_name_is_not_valid_unicode_can_start_jobs_and_be_banned(limiter):
+    caller = {"workspace": "\ud800", "region": "eu"}  # JSON, and so a token's claim, can spell this
+    job = limiter.jobs.start("assembly", **caller)
+    assert list(limiter.jobs.list(**caller)) == [job]
+    limiter.ban(workspace="\ud800")
+    with pytest.raises(Refused, match="ban"):
+        limiter.jobs.start("assembly", **caller)
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"id": 7}, "A job id is"),
+        ({"idempotency_key": ""}, "idempotency_key must be 1 to"),
+        ({"data": json.loads("[" * 65 + "]" * 65)}, "nested at most 64 deep"),
+    ],
+)
+def test_a_start_that_cannot_be_kept_is_a_call_error_and_is_free(limiter, options, complaint):
+    with pytest.raises(CallError, match=complaint):
+        start(limiter, **options)
+    assert used(limiter) == (0, 0)
+
+
+def test_listing_by_a_misspelled_state_is_a_call_error(limiter):
+    with pytest.raises(CallError, match='Did you mean "cancelled"'):
+        limiter.jobs.list("assembly", "canceled")

@@ -9,6 +9,7 @@ from msgspec import Struct
 from caudal.engine.meters import State
 from caudal.engine.planner import Item, Plan, ceiling_of, meter_for
 from caudal.engine.steps import NEVER_US, Lease, Outcome
+from caudal.engine.terms import Terms
 from caudal.errors import CaudalError
 from caudal.policy import Policy
 from caudal.policy.model import BAN, ConcurrencyLimit, JobKind, RateLimit
@@ -95,9 +96,12 @@ class Decision(Struct, eq=False, gc=False):
             item = plan.items[index]
             assert isinstance(item.rule, ConcurrencyLimit | JobKind)
             if outcome.rooms[index] < item.amount and not item.rule.shadow:
-                if not item.ceiling:
+                if item.ceiling:
+                    wait = max(wait, item.rule.retry_after)
+                elif (change_us := _next_change_us(item.rule.name, item.terms)) == NEVER_US:
                     return None
-                wait = max(wait, item.rule.retry_after)
+                else:
+                    wait = max(wait, whole_seconds(change_us - now_us))
         # Waiting for one limit can land in a window that another has lost to penalties, so go round until
         # all agree.
         index = agreeing = 0
@@ -134,6 +138,11 @@ class Refused(CaudalError):
         return Refused, (self.decision,)
 
 
+def _next_change_us(rule: str, terms: tuple[Terms, ...]) -> int:
+    """When the first of a rule's grants runs out."""
+    return min((held.grants[rule].expires_us for held in terms if rule in held.grants), default=NEVER_US)
+
+
 def _earliest_us(item: Item, state: State | None, from_us: int, policy: Policy) -> int | None:
     """When a rate limit next has room, allowing for grants that run out on the way."""
     rule, meter, terms = item.rule, item.meter, item.terms
@@ -143,8 +152,7 @@ def _earliest_us(item: Item, state: State | None, from_us: int, policy: Policy) 
         earliest_us = meter.earliest_us(state, from_us, item.amount)
         if not terms:
             return earliest_us
-        grants = [held.grants[rule.name] for held in terms if rule.name in held.grants]
-        change_us = min((grant.expires_us for grant in grants), default=NEVER_US)
+        change_us = _next_change_us(rule.name, terms)
         if change_us == NEVER_US or (earliest_us is not None and earliest_us < change_us):
             return earliest_us
         from_us = max(from_us, change_us)

@@ -202,7 +202,7 @@ def checked_costs(names: Sequence[str], cost: Cost) -> dict[str, int | None]:
     costs = cost if isinstance(cost, Mapping) else dict.fromkeys(names, cost)
     for name, amount in costs.items():
         if name not in names:
-            raise CallError(f"cost names {name!r}, which is not in this call. {suggest(str(name), names)}")
+            raise CallError(f"cost names {name!r:.80}, which is not in this call. {suggest(str(name), names)}")
         checked_amount("cost", amount)
     return {name: costs.get(name) for name in names}
 

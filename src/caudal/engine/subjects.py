@@ -15,6 +15,7 @@ from caudal.policy.model import IP, ApiKeyIdentity, Rule
 Value = str | int | UUID
 
 _DIGEST = re.compile(DIGEST_PREFIX + "[0-9a-f]{32}")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 class Subjects:
@@ -31,10 +32,10 @@ class Subjects:
         for dimension, value in subject.items():
             if not isinstance(value, str):
                 if isinstance(value, bool) or not isinstance(value, int | UUID):
-                    raise CallError(f"{dimension} must be text, an int or a UUID, not {type(value).__name__}.")
+                    raise CallError(f"{dimension:.80} must be text, an int or a UUID, not {type(value).__name__}.")
                 value = str(value)
             if not 0 < len(value) <= MAX_VALUE_LENGTH:
-                raise CallError(f"{dimension} must be 1 to {MAX_VALUE_LENGTH} characters, not {len(value)}.")
+                raise CallError(f"{dimension:.80} must be 1 to {MAX_VALUE_LENGTH} characters, not {len(value)}.")
             if dimension in self._addresses:
                 try:
                     value = parse_counted_address(value, self._ipv6_prefix)
@@ -43,7 +44,9 @@ class Subjects:
             elif dimension not in self._dimensions:
                 advice = suggest(dimension, self._dimensions)
                 raise CallError(f"The policy has no dimension {dimension[:80]!r}. {advice}")
-            elif dimension in self._secret and not _DIGEST.fullmatch(value):
+            elif dimension in self._secret:
+                value = value if _DIGEST.fullmatch(value) else digest(value)
+            elif not value.isascii() and _SURROGATE.search(value):  # a record, being UTF-8, could not hold it
                 value = digest(value)
             result[dimension] = value
         return result

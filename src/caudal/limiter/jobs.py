@@ -6,13 +6,14 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
-from typing import Any
+from itertools import accumulate
+from typing import Any, get_args
 
 from msgspec import EncodeError, Raw, json
 
 from caudal.engine.decision import Decision, Refused
 from caudal.engine.jobs import JOB_PREFIX, Job, JobRecord, JobState, decode_job, job_key
-from caudal.engine.keys import SEPARATOR, digest, key_part, subject_key
+from caudal.engine.keys import MAX_VALUE_LENGTH, SEPARATOR, digest, key_part, subject_key
 from caudal.engine.planner import Item
 from caudal.engine.steps import NEVER_US, Batch, LeaseAction, Write
 from caudal.engine.subjects import Value, counted_by
@@ -25,8 +26,10 @@ from caudal.policy.units import MAX_AMOUNT
 from caudal.stores import Store
 
 MAX_DATA_BYTES = 64 << 10
+MAX_DATA_DEPTH = 64  # what only just encodes here would overflow the stack of a reader that is deeper in calls
 IDEMPOTENCY_PREFIX = b"once/"
 _JOB_ID = re.compile(r"[A-Za-z0-9_.:-]{1,64}")
+_ALL_BUT_BRACKETS = re.compile(rb'"(?:[^"\\]|\\.)*+"|[^][{}"]+')
 
 # The gate listens here, so that a response has the headers of the job that its handler started.
 start_listener = ContextVar[Callable[[Decision], None] | None]("caudal_start_listener", default=None)
@@ -93,6 +96,8 @@ class JobDesk:
         """Every kept job that fits, in no set order."""
         if kind is not None:
             self._kind(kind)
+        if state is not None and state not in get_args(JobState):
+            raise CallError(f"A job has no state {state!r:.80}. {suggest(str(state), get_args(JobState))}")
         wanted = self._admission.planner.subjects.canonical(subject).items()
         _, now_us = run(self.store, read([]))
         records = (decode_job(stored.value or b"") for stored in self.store.scan_records(JOB_PREFIX + SEPARATOR))
@@ -114,15 +119,18 @@ class JobDesk:
         replay_of: str | None,
     ) -> Program[Job]:
         planner, kind = self._admission.planner, self._kind(name)
-        if job_id is not None and not _JOB_ID.fullmatch(job_id):
-            raise CallError('A job id is 1 to 64 letters, digits, "_", ".", ":" and "-".')
+        if job_id is not None and not _is_job_id(job_id):
+            raise CallError('A job id is text: 1 to 64 letters, digits, "_", ".", ":" and "-".')
         job_id = job_id or os.urandom(16).hex()
         names = (*kind.charges, name)
         plan = planner.plan(names, subject, None)
         slots = counted_by(kind, plan.subject)
         claims = [job_key(job_id)]
         if idempotency_key is not None:
-            once = key_part("key", digest(f"{idempotency_key}"))
+            # An empty one is a missing header, and would make every start return the first job.
+            if not 0 < len(text := str(idempotency_key)) <= MAX_VALUE_LENGTH:
+                raise CallError(f"idempotency_key must be 1 to {MAX_VALUE_LENGTH} characters, or None.")
+            once = key_part("key", digest(text))
             claims.append(IDEMPOTENCY_PREFIX + name.encode() + subject_key(slots) + once)
 
         while True:
@@ -188,8 +196,12 @@ class JobDesk:
         return kinds[name]
 
 
+def _is_job_id(value: object) -> bool:
+    return isinstance(value, str) and bool(_JOB_ID.fullmatch(value))
+
+
 def _load(job_id: str) -> Program[tuple[JobRecord, bytes, int]]:
-    if isinstance(job_id, str) and _JOB_ID.fullmatch(job_id):
+    if _is_job_id(job_id):
         (stored,), now_us = yield from read([job_key(job_id)])
         if stored:
             return decode_job(stored), stored, now_us
@@ -221,4 +233,11 @@ def _encoded(data: Any) -> Raw:
         raise CallError(
             f"A job's data is at most {MAX_DATA_BYTES} bytes, not {len(encoded)}. Keep a reference to it."
         )
+    if _depth(encoded) > MAX_DATA_DEPTH:
+        raise CallError(f"A job's data may be nested at most {MAX_DATA_DEPTH} deep.")
     return Raw(encoded)
+
+
+def _depth(document: bytes) -> int:
+    brackets = _ALL_BUT_BRACKETS.sub(b"", document)
+    return max(accumulate(1 if bracket in b"[{" else -1 for bracket in brackets), default=0)
