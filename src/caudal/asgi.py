@@ -38,7 +38,7 @@ class RateLimitMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         gate = self.gate
-        if scope["type"] == "lifespan" or (VISIT in scope and gate.has_seen(scope)):
+        if scope["type"] not in ("http", "websocket") or (VISIT in scope and gate.has_seen(scope)):
             return await self.app(scope, receive, send)
         visit = await gate.check_async(AsgiRequest(scope, receive))
         exchange = _Exchange(visit, receive, send)

@@ -40,7 +40,7 @@ class RateLimitMiddleware:
             exchange.close()
             return exchange.answer(error)
         if exchange.started and not visit.holds_slots:
-            del environ[VISIT]  # the visit holds the environ, and a cycle would wait for the collector
+            environ.pop(VISIT, None)  # the visit holds the environ, and a cycle would wait for the collector
             return body
         exchange.body = body
         return exchange
@@ -54,7 +54,7 @@ class _Exchange(Struct):
     started: bool = False
     body: Iterable[bytes] = ()
 
-    def start(self, status: str, headers: Headers, exc_info: Any = None, /) -> Any:
+    def start(self, status: str, headers: Headers, exc_info: Any = None) -> Any:
         visit = self._visit
         self.started = True
         if visit.wants_status:

@@ -76,3 +76,9 @@ def test_fuzzed_headers_always_count_somebody_and_never_outvote_the_proxy(serve,
         assert parse_counted_address(alone, 64) == alone
         appended = "for=" * (header == "Forwarded") + "203.0.113.9"
         assert counted_as(call, [f"{junk}, {appended}"], header=header) == "203.0.113.9"
+
+
+def test_a_caller_cannot_borrow_loopbacks_exemption_by_forwarding_its_own_address(serve):
+    call = serve('exempt = ["127.0.0.1"]\n' + LIMIT.replace("1000", "1"))
+    headers = {"X-Forwarded-For": "198.51.100.1:50000"}  # as if uvicorn had taken the peer from it
+    assert [call("/", headers).status for _ in range(2)] == [200, 429]

@@ -14,7 +14,9 @@ from starlette.responses import PlainTextResponse
 from starlette.routing import Mount, Route, WebSocketRoute
 from starlette.testclient import TestClient, WebSocketDenialResponse
 
-from caudal import asgi, wsgi
+from caudal import Limiter, Policy, asgi, wsgi
+from caudal.http.named import NamedLimits
+from tests.support.processes import wait_until
 
 POLICY = """
 [limits.standard]
@@ -166,3 +168,43 @@ def test_refused_in_a_flask_view_becomes_the_429(limiter):
     app.wsgi_app = wsgi.RateLimitMiddleware(app.wsgi_app, limiter=limiter)
     reply = app.test_client().get("/never")
     assert (reply.status_code, reply.json["violated-policies"]) == (429, ["never"])
+
+
+def test_two_policies_can_be_stacked_under_wsgi(limiter):
+    def app(environ, start_response):
+        start_response("200 OK", [], exc_info=None)  # PEP 3333 says by position, but servers take this too
+        return [b"ok"]
+
+    policy = Policy(limits={"all": {"rate": "5/minute", "per": "ip", "match": "/**"}})
+    with Limiter(policy, store="memory://") as other:
+        stacked = wsgi.RateLimitMiddleware(wsgi.RateLimitMiddleware(app, limiter), other)
+        environ = {"REQUEST_METHOD": "GET", "PATH_INFO": "/api/x", "REMOTE_ADDR": "127.0.0.1"}
+        assert stacked(environ, lambda *_: None) == [b"ok"]
+        assert (used(limiter, "standard"), used(other, "all")) == (1, 1)
+
+
+def test_a_scope_of_an_unknown_type_is_left_to_the_app(limiter):
+    seen = []
+
+    async def app(scope, receive, send):
+        seen.append(scope)
+
+    asyncio.run(asgi.RateLimitMiddleware(app, limiter)({"type": "channel"}, None, None))
+    assert seen == [{"type": "channel"}]
+
+
+def test_a_request_that_is_cancelled_while_it_releases_one_slot_frees_the_others_too(limiter_for, monkeypatch):
+    limiter = limiter_for(POLICY + '[limits.named]\nconcurrent = 1\nper = "ip"')
+
+    async def cancelled(batch):
+        raise asyncio.CancelledError
+
+    async def app(scope, receive, send):
+        await NamedLimits(limiter, ("named",), {}).require_async(scope, {})
+        assert (used(limiter, "streams"), used(limiter, "named")) == (1, 1)
+        monkeypatch.setattr(limiter.store, "apply_async", cancelled)
+
+    scope = {"type": "http", "method": "GET", "path": "/stream", "headers": [], "client": ("127.0.0.1", 1)}
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(asgi.RateLimitMiddleware(app, limiter)(scope, None, None))
+    wait_until(lambda: (used(limiter, "streams"), used(limiter, "named")) == (0, 0), seconds=5)

@@ -2,6 +2,8 @@ import random
 
 import pytest
 
+from caudal.http.request import AsgiRequest
+
 POLICY = """
 [limits.evidence]
 rate = "1/minute"
@@ -116,3 +118,15 @@ def test_a_browsers_preflight_is_free_but_a_call_dressed_as_one_is_not(call):
     assert call("/api/v1/evidence/2", preflight, "OPTIONS").status == 200
     for headers in ({}, preflight | {"Authorization": "Bearer x"}, preflight | {"Content-Length": "9"}):
         assert call("/api/v1/evidence/2", headers, "OPTIONS").status == 429
+
+
+def test_a_path_that_only_begins_with_the_mounts_letters_is_still_under_the_mount():
+    def path_of(path):
+        return AsgiRequest({"path": path, "root_path": "/api", "headers": []}).path
+
+    assert [path_of(path) for path in ("/api", "/api/x", "/x", "/api-keys")] == [
+        "/api",
+        "/api/x",
+        "/api/x",
+        "/api/api-keys",
+    ]

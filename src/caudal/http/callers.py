@@ -31,6 +31,9 @@ class Callers:
         self._policy = policy
         self._look_up = lru_cache(maxsize=16_384)(self._describe)
         self._nowhere = Address(UNIX, UNIX in policy.trusted_proxies, exempt=False)
+        # With no proxy of ours in front, uvicorn believed the header because the peer was loopback. But any
+        # caller can look like that by forwarding its own address, so it must not earn loopback's exemption.
+        self._behind_uvicorn = _UNKNOWN if policy.exempts(_LOOPBACK.counted) else _LOOPBACK
 
     def peer(self, host: str) -> Address:
         return self._look_up(host[:_LONGEST_HOP]) or (self._nowhere if host == UNIX else _LOOPBACK)
@@ -40,12 +43,9 @@ class Callers:
 
     def address(self, request: Request) -> Address:
         if request.peer_is_hearsay:
-            # With no proxy of ours in front, uvicorn believed the header because the peer was loopback.
-            return (
-                (self._look_up(request.peer[:_LONGEST_HOP]) or _UNKNOWN)
-                if self._policy.trusted_proxies
-                else _LOOPBACK
-            )
+            if self._policy.trusted_proxies:
+                return self._look_up(request.peer[:_LONGEST_HOP]) or _UNKNOWN
+            return self._behind_uvicorn
         address = self._look_up(request.peer) or self.peer(request.peer)
         if address.trusted and (forwarded := request.header(self._policy.forwarded_header)):
             for hop in reversed(forwarded.rsplit(",", _MOST_HOPS)):

@@ -9,6 +9,7 @@ gate.leave(visit)              however the request ends, if visit.holds_slots
 from __future__ import annotations
 
 from collections.abc import Awaitable, Collection, Iterator, Mapping
+from http import HTTPStatus
 from inspect import iscoroutinefunction
 from typing import Any
 
@@ -24,7 +25,7 @@ from caudal.http.headers import Headers, limit_headers
 from caudal.http.identity import Reader, SeenKeys, readers_for
 from caudal.http.refusals import Refusals, Response
 from caudal.http.request import Request
-from caudal.http.routes import Routes
+from caudal.http.routes import PathTooLong, Routes
 from caudal.limiter import Limiter
 from caudal.limiter.admission import settlement
 from caudal.limiter.jobs import start_listener
@@ -82,7 +83,7 @@ class Gate:
         key_headers = [how.header for how in policy.identities.values() if isinstance(how, ApiKeyIdentity)]
         self._credential_headers = ["authorization", "cookie", *key_headers]
         self._dimensions: dict[tuple[str, ...], tuple[str, ...]] = {}
-        self._reject_what_cannot_be_enforced(self._can_await)
+        self._reject_what_cannot_be_enforced()
 
     def check(self, request: Request) -> Visit:
         visit, names, parameters = self._arrive(request)
@@ -98,24 +99,26 @@ class Gate:
 
     def charge(self, visit: Visit, names: tuple[str, ...], given: Mapping[str, Any], cost: Cost = None) -> None:
         """Charge limits for this visit. Dimensions that are not `given` come from the request."""
+        planner, seen_keys = self._admission.planner, self._seen_keys  # a reload may replace them meanwhile
         subject, pending = self._identify(visit, names, given)
         for dimension, lookup in pending:
             self._name(visit, subject, dimension, _waited_for(lookup, dimension))
-        if keys := self._seen_keys.dimensions and self._seen_keys.unsure_of(subject):
+        if keys := seen_keys.dimensions and seen_keys.unsure_of(subject):
             cost = _only_for(names, cost)
-            names += run(self.limiter.store, self._seen_keys.limits_for(keys))
-        self._decided(visit, self._admission.decide(names, subject, cost, True), keys)
+            names += run(self.limiter.store, seen_keys.limits_for(keys))
+        self._decided(visit, self._admission.decide(names, subject, cost, True, planner), keys)
 
     async def charge_async(
         self, visit: Visit, names: tuple[str, ...], given: Mapping[str, Any], cost: Cost = None
     ) -> None:
+        planner, seen_keys = self._admission.planner, self._seen_keys
         subject, pending = self._identify(visit, names, given)
         for dimension, lookup in pending:
             self._name(visit, subject, dimension, await lookup)
-        if keys := self._seen_keys.dimensions and self._seen_keys.unsure_of(subject):
+        if keys := seen_keys.dimensions and seen_keys.unsure_of(subject):
             cost = _only_for(names, cost)
-            names += await run_async(self.limiter.store, self._seen_keys.limits_for(keys))
-        self._decided(visit, await self._admission.decide_async(names, subject, cost, True), keys)
+            names += await run_async(self.limiter.store, seen_keys.limits_for(keys))
+        self._decided(visit, await self._admission.decide_async(names, subject, cost, True, planner), keys)
 
     def headers(self, visit: Visit) -> Headers:
         return limit_headers(visit.decisions, self.policy.x_ratelimit_headers)
@@ -133,8 +136,7 @@ class Gate:
 
     async def leave_async(self, visit: Visit) -> None:
         visit.holds_slots = False
-        for decision in visit.decisions:
-            await self._admission.keeper.release_async(decision.leases)
+        await self._admission.keeper.release_async(*[decision.leases for decision in visit.decisions])
 
     def answer_for(self, visit: Visit, error: BaseException | None) -> Response | None:
         """The response for an exception from the application, if it is one of ours."""
@@ -184,7 +186,11 @@ class Gate:
             return visit, (), {}
         if request.method == "OPTIONS" and _is_preflight(request, self._credential_headers):
             return visit, (), {}
-        route = self.routes.of(request)
+        try:
+            route = self.routes.of(request)
+        except PathTooLong as error:
+            visit.refusal = self.refusals.problem(request, HTTPStatus.REQUEST_URI_TOO_LONG, str(error))
+            return visit, (), {}
         if route.parameters:  # a caller chooses the path, so it never stands in for an identity
             return (
                 visit,
@@ -250,12 +256,12 @@ class Gate:
             if free := [name for name in names if status not in self._by_status.get(name, (status,))]:
                 yield from settlement(decision, dict.fromkeys(free, 0))
 
-    def _reject_what_cannot_be_enforced(self, can_await: bool) -> None:
+    def _reject_what_cannot_be_enforced(self) -> None:
         source = self.policy.source
         for problem in unreadable_dimensions(self.policy, self._readers):
             raise PolicyError(f"{source}: {problem}")
         for dimension, reader in self._readers.items():
-            if not can_await and iscoroutinefunction(reader):
+            if not self._can_await and iscoroutinefunction(reader):
                 raise PolicyError(
                     f'{source}: identity= for "{dimension}" is async, which WSGI cannot run. Use `def`.'
                 )

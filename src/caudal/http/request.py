@@ -35,7 +35,7 @@ class AsgiRequest(Request):
         self.method = scope.get("method", "GET")  # a WebSocket opens with a GET
         self.path = scope["path"]
         self.mount = mount = scope.get("root_path", "")
-        if mount and not self.path.startswith(mount):
+        if mount and not f"{self.path}/".startswith(f"{mount.rstrip('/')}/"):  # some servers leave it out
             self.path = mount + self.path
         sent = scope.get("raw_path")
         self.encoded_path = sent.partition(b"?")[0].decode("latin-1") if sent and _PERCENT in sent else ""

@@ -25,6 +25,11 @@ _OVERRIDE_HEADERS = ("x-http-method-override", "x-http-method", "x-method-overri
 _MOST_DECODINGS = 3
 _ROUTES_KEPT = 4096
 _LONGEST_KEPT = 256
+MAX_PATH_LENGTH = 16_384
+
+
+class PathTooLong(Exception):
+    """Trying every reading of such a path would hold up the worker, and some servers set no limit."""
 
 
 class Route(Struct, frozen=True, gc=False):
@@ -88,8 +93,11 @@ class Routes:
         spelling = methods, request.path, request.encoded_path, request.mount
         route = self._kept.get(spelling)
         if route is None:
+            length = max(len(request.path), len(request.encoded_path))
+            if length > MAX_PATH_LENGTH:
+                raise PathTooLong(f"A path is at most {MAX_PATH_LENGTH:,} characters.")
             route = self.find(*spelling)
-            if len(methods) + len(request.path) <= _LONGEST_KEPT:
+            if len(methods) + length <= _LONGEST_KEPT:
                 remember(self._kept, spelling, route, _ROUTES_KEPT)
         return route
 

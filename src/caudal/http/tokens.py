@@ -53,7 +53,7 @@ class TokenReader:
     def verify(self, credentials: str) -> str | None:
         """Raises KeyError for a key that we do not have."""
         scheme, _, token = credentials.strip().replace("\t", " ").partition(" ")
-        if scheme.lower() not in ("bearer", "dpop") or len(token) > MAX_TOKEN_LENGTH:
+        if scheme.lower() not in ("bearer", "dpop") or len(credentials) > MAX_TOKEN_LENGTH:
             return None
         how, token, keys = self.how, token.strip(), self._key_set.keys if self._key_set else None
         try:

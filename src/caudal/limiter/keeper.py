@@ -47,14 +47,17 @@ class LeaseKeeper:
         if batch := self._forget(leases):
             self._try(batch)
 
-    async def release_async(self, leases: tuple[Lease, ...]) -> None:
-        if batch := self._forget(leases):
+    async def release_async(self, *holdings: tuple[Lease, ...]) -> None:
+        """Several in one call, so that being cancelled during one does not leave the rest renewed for ever."""
+        batches = list(filter(None, map(self._forget, holdings)))
+        for index, batch in enumerate(batches):
             try:
                 await self._store.apply_async(batch)
             except CaudalError as error:
                 logger.warning("A slot is left to expire: %s", error)
             except BaseException:
-                self.abandon(leases, batch.degraded)
+                for unsent in batches[index:]:
+                    self.abandon(unsent.leases, unsent.degraded)
                 raise
 
     def abandon(self, leases: tuple[Lease, ...], degraded: bool = False) -> None:
