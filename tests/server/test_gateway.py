@@ -255,7 +255,15 @@ def test_a_request_lost_on_a_reused_connection_is_never_sent_again(gateway, upst
     assert len(upstream.heads) == 2
 
 
-@pytest.mark.parametrize("nonsense", [b"hello\r\n\r\n", b"HTTP/1.1 999 Odd\r\ncontent-length: 0\r\n\r\n"])
+@pytest.mark.parametrize(
+    "nonsense",
+    [
+        b"hello\r\n\r\n",
+        b"HTTP/1.1 999 Odd\r\ncontent-length: 0\r\n\r\n",
+        b"HTTP/1.1 200 OK\r\nx-name: a\x01b\r\ncontent-length: 0\r\n\r\n",
+        b"HTTP/1.1 200 OK\r\ntransfer-encoding: gzip, chunked\r\n\r\n0\r\n\r\n",
+    ],
+)
 def test_an_upstream_that_talks_nonsense_is_a_502(gateway, upstream, nonsense):
     upstream.answer_with(nonsense)
     assert gateway.get().status == 502

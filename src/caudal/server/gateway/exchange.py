@@ -81,8 +81,8 @@ class Exchange:
             answer, body = await line.read()
         if not 200 <= answer.code < 600:
             raise HttpProcessingError(code=answer.code)
-        self._answered = True
         headers = for_caller(answer.code, answer.raw_headers)
+        self._answered = True
         await self._send({"type": "http.response.start", "status": answer.code, "headers": headers})
         more = True
         while more:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from http import HTTPStatus
 
+from aiohttp.http_exceptions import InvalidHeader
 from msgspec import Struct
 
 from caudal.asgi import Scope
@@ -25,6 +27,7 @@ _HOP_BY_HOP = frozenset(
 _NOT_TO_UPSTREAM = _HOP_BY_HOP | {b"expect", b"proxy", b"host", b"content-length"}
 _NOT_TO_CALLER = _HOP_BY_HOP | {b"date"}
 _CLAIMS = {b"forwarded", b"x-real-ip", b"x-client-ip", b"true-client-ip", b"x-original-url", b"x-rewrite-url"}
+_CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
 
 
 class Head(Struct, gc=False):
@@ -80,7 +83,13 @@ class Forwarding:
 
 def for_caller(status: int, received: Iterable[tuple[bytes, bytes]]) -> Lines:
     headers = [(name.lower(), value) for name, value in received]
-    dropped = _NOT_TO_CALLER | _named_by_connection(headers) if b"connection" in dict(headers) else _NOT_TO_CALLER
+    last = dict(headers)
+    # aiohttp takes both. But uvicorn would hang up on the first, and the second would arrive still encoded.
+    if _CONTROL.search(b"".join([value for _, value in headers])):
+        raise Failure.of_upstream(InvalidHeader("a control character"))
+    if last.get(b"transfer-encoding", b"chunked").lower() not in (b"chunked", b"identity"):
+        raise Failure.of_upstream(InvalidHeader("transfer-encoding"))
+    dropped = _NOT_TO_CALLER | _named_by_connection(headers) if b"connection" in last else _NOT_TO_CALLER
     if status in (101, 204, 304):  # uvicorn would wait for that many bytes
         dropped |= {b"content-length"}
     return [line for line in headers if line[0] not in dropped]
