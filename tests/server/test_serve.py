@@ -21,6 +21,7 @@ from tests.server.rig import (
     serving,
 )
 from tests.support.processes import free_port, is_listening, program, wait_until
+from tests.support.redis_servers import RedisServer
 
 APP = "--app", "tests.server.apps:plain"
 LIMITED_APP = "--app", "tests.server.limited_app:app"
@@ -67,6 +68,16 @@ def test_a_port_in_use_stops_the_start_with_one_line(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         [line] = complaint(tmp_path, "", *APP, "--port", taken.getsockname()[1]).splitlines()
     assert "already in use" in line
+
+
+def test_a_wrong_password_stops_the_start_and_an_outage_does_not(tmp_path):
+    with RedisServer(password="right") as redis:
+        store = {"CAUDAL_STORE": f"redis://:hunter2@127.0.0.1:{redis.port}"}
+        [line] = complaint(tmp_path, quota(1), *APP, env=store).splitlines()
+        assert "refused the login" in line
+        redis.kill()
+        with serving(tmp_path, quota(1), *APP, env=store) as server:
+            assert admitted(server, 2) == 1
 
 
 def test_an_app_whose_startup_fails_is_not_served(tmp_path):

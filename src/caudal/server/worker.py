@@ -12,9 +12,10 @@ import uvicorn
 
 from caudal import metrics
 from caudal.asgi import App, RateLimitMiddleware, Receive, Scope, Send
-from caudal.errors import CaudalError, needs_extra
+from caudal.errors import CaudalError, StoreUnavailable, needs_extra
 from caudal.http.guard import Guard
 from caudal.limiter import Limiter
+from caudal.limiter.programs import read, run_async
 from caudal.server.application import limiters_of_app, load_app, middleware_gate
 from caudal.server.connections import Admit, ConnectionGuard, admit_all
 from caudal.server.decide import DecisionService
@@ -75,6 +76,8 @@ class Worker(uvicorn.Server):
             raise CaudalError(f"--app {self._settings.app}: its startup failed.")
         self._limiters = limiters_of_app(self._policy_file.path) or [Limiter(self._policy_file.policy)]
         limiter = self._limiters[0]
+        with suppress(StoreUnavailable):  # an outage will pass, but a wrong password would fail every request
+            await run_async(limiter.store, read([]))
         doors = [(self._ports.public, *self._public_side(limiter))]
         if self._ports.admin:
             from caudal.server.admin import AdminApp
