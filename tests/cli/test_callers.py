@@ -164,3 +164,5 @@ def test_cancelling_frees_the_slot_unless_an_id_is_wrong(caudal, app):
     said = caudal("jobs cancel", running.id, done.id).out
     assert said == f"Job {running.id} is cancelled.\nJob {done.id} had already finished.\n"
     assert app.usage(workspace="acme", region="eu")["assembly"].used == 0
+    caudal("jobs cancel", running.id)
+    assert [change["new"]["job"] for change in caudal("audit --json").json["changes"]] == [running.id]

@@ -67,10 +67,15 @@ def cancel(
     as_json: JsonOption = False,
 ) -> None:
     """End jobs and free their slots. A job that has ended stays as it is."""
+    from caudal.limiter.programs import run
+    from caudal.limiter.records import note_cancellation
+
+    jobs = []
     with live_limiter(policy) as limiter:
-        for job_id in ids:  # a mistyped id stops the command before it has cancelled anything
-            limiter.jobs.get(job_id)
-        jobs = [limiter.jobs.cancel(job_id) for job_id in ids]
+        # All are read first, so that a mistyped id stops the command before it has cancelled anything.
+        for before in [limiter.jobs.get(job_id) for job_id in dict.fromkeys(ids)]:
+            jobs.append(limiter.jobs.cancel(before.id))
+            run(limiter.store, note_cancellation(before, jobs[-1]))
     if as_json:
         print_json({"jobs": jobs})
         return

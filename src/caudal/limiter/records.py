@@ -145,7 +145,10 @@ def note_import(summary: Any) -> Program[None]:
     yield Batch(writes=(_audit_line(change, now_us),))
 
 
-def note_cancellation(job: Job) -> Program[None]:
+def note_cancellation(before: Job, job: Job) -> Program[None]:
+    """An operator's cancel gets a line in the audit trail, unless the job had ended already."""
+    if (before.state, job.state) != ("running", "cancelled"):
+        return
     _, now_us = yield from read([])
     subject = dict(list(job.subject.items())[:MAX_DIMENSIONS])
     old, new = ({"job": job.id, "state": state} for state in ("running", job.state))

@@ -174,8 +174,7 @@ class Api:
         """End a job as cancelled, and note that in the audit trail."""
         before = await self._limiter.jobs.get_async(id)
         job = await self._limiter.jobs.cancel_async(id)
-        if (before.state, job.state) == ("running", "cancelled"):
-            await self._run(note_cancellation(job))
+        await self._run(note_cancellation(before, job))
         return job
 
     @route("POST", "/api/jobs/{id}/replay")
