@@ -1,30 +1,19 @@
 """The manual's examples run, in order, in an empty folder. A block that starts with `# name.ext` is that file."""
 
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from caudal import Policy
+from tests.support.manual import BLOCK, ROOT, run
 
-ROOT = Path(__file__).parent.parent
 PAGES = [
     ROOT / "README.md",
     ROOT / "ARCHITECTURE.md",
     *sorted(ROOT.glob("docs/*.md")),
     *ROOT.glob("examples/**/*.md"),
 ]
-BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 COMMAND = re.compile(r"(caudal (?!serve)|pytest )")
-
-
-def run(command, folder):
-    env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    result = subprocess.run(command, shell=True, cwd=folder, env=env, capture_output=True, text=True)
-    assert result.returncode == 0, f"{command}\n{result.stdout}{result.stderr}"
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "docs/python.md"])

@@ -2,14 +2,13 @@
 
 import re
 import sys
-from pathlib import Path
 
 import httpx
 import pytest
 
+from tests.support.manual import ROOT
 from tests.support.processes import free_port, running
 
-DOCS = Path(__file__).parents[2] / "docs"
 FILE = re.compile(r"```\w+\n# (\w+\.\w+)\n(.*?)```", re.DOTALL)
 
 UVICORN = "uvicorn app:app --port {port}"
@@ -30,7 +29,7 @@ SERVERS = {
 def examples_in(page):
     """Each section that has files, with those that it takes over from the sections before it."""
     files = {}
-    for section in (DOCS / page).read_text().split("\n## "):
+    for section in (ROOT / "docs" / page).read_text().split("\n## "):
         files = files | (own := dict(FILE.findall(section)))
         if own.keys() - {"caudal.toml"}:
             title = section.partition("\n")[0]
