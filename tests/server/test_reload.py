@@ -71,3 +71,17 @@ def test_an_issuers_keys_outlive_a_reload_during_its_outage(limiter_for, policy_
         assert visit(gate, headers=bearer("ann")).named
     limiter.reload(Policy.load(policy_file(toml)))
     assert visit(gate, headers=bearer("bob")).named
+
+
+@pytest.mark.parametrize("edited", ["", ONE_CALL.replace('"ip"', '"team"') + 'identity.team.api_key_header = "K"'])
+def test_a_request_in_flight_is_decided_by_the_policy_it_arrived_under(limiter_for, policy_file, edited):
+    async def look_up(request):
+        limiter.reload(Policy.load(policy_file(by_name + edited)))
+        return "acme"
+
+    by_name = 'limits.other = { rate = "1/minute", per = "client" }\n'
+    toml = by_name + ONE_CALL.replace('"ip"', '["client", "key"]') + 'identity.key.api_key_header = "K"'
+    limiter = limiter_for(toml, identity={"client": look_up})
+    limiter.grant("other", 5, client="acme")  # so that the store turns the first plan down
+    (decision,) = visit(Gate(limiter), headers=[(b"k", b"secret")]).decisions
+    assert decision.remaining["calls"] == 0
