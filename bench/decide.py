@@ -4,8 +4,6 @@ wrk asks as a proxy would, for a caller with an API key. The two servers share o
 On a small machine wrk can hold a server back, so requests per second of the server's CPU time are given too.
 """
 
-import json
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -13,7 +11,7 @@ from statistics import median
 from typing import Any
 from urllib.request import ProxyHandler, Request, build_opener
 
-from bench.gateway import CONNECTIONS, OTHER_CORES, PROXY_CORE, SETUP, Result, cpu_seconds, on_cores, program
+from bench.gateway import PROXY_CORE, Result, load, on_cores
 from tests.support.processes import free_port, running
 
 TARGET = 0.6
@@ -64,15 +62,7 @@ def _prove_that_it_counts(port: int) -> None:
 
 
 def _load(pid: int, port: int) -> Result:
-    headers = [f"-H{name}: {value}" for name, value in QUESTION.items()]
-    options = "-t1", f"-c{CONNECTIONS}", "-d1s", "-s", SETUP / "summary.lua", *headers
-    cpu_before = cpu_seconds(pid)
-    report = subprocess.check_output(on_cores(OTHER_CORES, program("wrk"), *options, f"http://127.0.0.1:{port}"))
-    cpu, totals = cpu_seconds(pid) - cpu_before, json.loads(report.splitlines()[-1])
-    if totals["broken"] or totals["not_ok"]:
-        sys.exit(f"Not every request was admitted: {totals}")
-    requests = totals["requests"]
-    return Result(requests / totals["duration_us"] * 1e6, requests / cpu, totals["p99_us"] / 1000)
+    return load(pid, f"http://127.0.0.1:{port}", QUESTION, seconds=1)
 
 
 if __name__ == "__main__":

@@ -54,16 +54,14 @@ def status_of(port: int, path: str) -> int:
         connection.close()
 
 
-def measure(pid: int, port: int, path: str, seconds: int) -> Result:
-    options = "-t1", f"-c{CONNECTIONS}", f"-d{seconds}s", "--timeout=30s", f"-HX-Api-Key: {API_KEY}"
-    wrk = on_cores(
-        OTHER_CORES, program("wrk"), *options, "-s", SETUP / "summary.lua", f"http://127.0.0.1:{port}{path}"
-    )
+def load(pid: int, url: str, headers: dict[str, str], seconds: int, refused: bool = False) -> Result:
+    options = "-t1", f"-c{CONNECTIONS}", f"-d{seconds}s", "--timeout=30s", "-s", SETUP / "summary.lua"
+    wrk = on_cores(OTHER_CORES, program("wrk"), *options, *(f"-H{k}: {v}" for k, v in headers.items()), url)
     cpu_before = cpu_seconds(pid)
     totals = json.loads(subprocess.check_output(wrk).splitlines()[-1])
     cpu, requests = cpu_seconds(pid) - cpu_before, totals["requests"]
-    if totals["broken"] or totals["not_ok"] != (requests if path == REFUSED else 0):
-        sys.exit(f"{path} was not answered as expected: {totals}")
+    if totals["broken"] or totals["not_ok"] != (requests if refused else 0):
+        sys.exit(f"{url} was not answered as expected: {totals}")
     return Result(requests / totals["duration_us"] * 1e6, requests / cpu, totals["p99_us"] / 1000)
 
 
@@ -79,17 +77,17 @@ def proxies(port: int, upstream_port: int) -> dict[str, list[object]]:
 def run_all(seconds: int, store: str) -> dict[str, dict[str, Result]]:
     port, upstream_port = free_port(), free_port()
     env = {"PORT": str(port), "UPSTREAM_PORT": str(upstream_port), "CAUDAL_STORE": store}
-    results = {}
+    url, results = f"http://127.0.0.1:{port}", {}
     with running(on_cores(OTHER_CORES, program("haproxy"), "-f", SETUP / "upstream.cfg"), upstream_port, env):
         for name, command in proxies(port, upstream_port).items():
             with running(on_cores([PROXY_CORE], *command), port, env, cwd=SETUP) as proxy:
-                if (statuses := [status_of(port, path) for path in (ADMITTED, REFUSED, REFUSED)]) != [
-                    200,
-                    200,
-                    429,
-                ]:
+                statuses = [status_of(port, path) for path in (ADMITTED, REFUSED, REFUSED)]
+                if statuses != [200, 200, 429]:
                     sys.exit(f"{name} does not enforce the limits: {statuses}")
-                results[name] = {path: measure(proxy.pid, port, path, seconds) for path in (REFUSED, ADMITTED)}
+                results[name] = {
+                    path: load(proxy.pid, url + path, {"X-Api-Key": API_KEY}, seconds, refused=path == REFUSED)
+                    for path in (REFUSED, ADMITTED)
+                }
     return results
 
 
