@@ -1,30 +1,12 @@
-import socket
-import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import pytest
-import uvicorn
 
-from tests.support.processes import wait_until
-
-
-@contextmanager
-def _serving(app):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="on", ws="none"))
-        thread = threading.Thread(target=server.run, args=[[listener]])
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        thread.start()
-        try:
-            wait_until(lambda: server.started)
-            yield url
-        finally:
-            server.should_exit = True
-            thread.join()
+from tests.support.threads import serving_asgi
 
 
 @pytest.fixture
 def serve(limiter_for):
     """Serves an ASGI app in this process, on the test's clock, and stops before the limiters close."""
     with ExitStack() as servers:
-        yield lambda app: servers.enter_context(_serving(app))
+        yield lambda app: f"http://127.0.0.1:{servers.enter_context(serving_asgi(app, lifespan='on'))}"

@@ -6,24 +6,8 @@ from starlette.routing import Mount, Route
 
 from caudal.engine.keys import digest
 from caudal.server.admin import AdminApp
+from tests.admin.test_api import POLICY, TOKEN
 from tests.support.processes import program
-
-TOKEN = "a-token-for-tests"
-POLICY = """
-[identity]
-key = { api_key_header = "X-Api-Key" }
-
-[limits.standard]
-rate = "10/minute"
-per = "client"
-
-[limits.keyed]
-rate = "10/minute"
-per = "key"
-
-[plans.large]
-standard = 100
-"""
 
 pytestmark = pytest.mark.parametrize("store", ["embedded"], indirect=True)
 expect.set_options(timeout=30_000)

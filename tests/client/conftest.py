@@ -8,7 +8,8 @@ from typing import NamedTuple
 import pytest
 
 from caudal import client
-from tests.client.servers import Server, running, script
+from tests.client.servers import Server, script
+from tests.support.threads import in_a_thread
 
 FACTORIES = [
     client.requests_session,
@@ -88,4 +89,4 @@ def connect(request):
 def serve():
     """Starts a server for an application, or for a script of replies."""
     with ExitStack() as stack:
-        yield lambda *app: stack.enter_context(running(Server(app[0] if callable(app[0]) else script(*app))))
+        yield lambda *app: stack.enter_context(in_a_thread(Server(app[0] if callable(app[0]) else script(*app))))

@@ -15,7 +15,8 @@ import pytest
 from werkzeug.serving import make_server
 
 from caudal.client import ClientCredentials, aiohttp_session, requests_session
-from tests.client.servers import EvidenceApi, running
+from tests.client.servers import EvidenceApi
+from tests.support.threads import in_a_thread
 
 NGINX_CONF = """
 daemon off; master_process off; pid nginx.pid;
@@ -84,7 +85,7 @@ def test_every_call_gets_through_flask_limiter(headers):
     limiter = flask_limiter.Limiter(lambda: "all", app=app, storage_uri="memory://", headers_enabled=headers)
     app.get("/items/<number>")(limiter.limit("25/second")(lambda number: number))
     app.after_request(lambda response: answered.append(response.status_code) or response)
-    with running(make_server("127.0.0.1", 0, app, threaded=True)) as server:
+    with in_a_thread(make_server("127.0.0.1", 0, app, threaded=True)) as server:
         urls = [f"http://127.0.0.1:{server.port}/items/{number}" for number in range(60)]
         began = time.monotonic()
         assert statuses_from_16_threads(urls) == [200] * 60

@@ -2,12 +2,10 @@
 
 import json
 import random
-import threading
 from base64 import b64encode
-from contextlib import closing, contextmanager
+from contextlib import closing
 from http.client import HTTPConnection
 from urllib.parse import unquote
-from wsgiref.simple_server import WSGIRequestHandler, make_server
 from wsgiref.util import setup_testing_defaults
 
 import pytest
@@ -18,6 +16,7 @@ from caudal.wsgi import RateLimitMiddleware
 from tests.conftest import START
 from tests.simulate.lines import nginx_json, refusals
 from tests.support.processes import free_port, program, running, wait_until
+from tests.support.threads import serving_wsgi
 
 POLICY = """
 trusted_proxies = ["127.0.0.1"]
@@ -71,23 +70,6 @@ def test_the_middleware_over_many_windows(seed, guard, clock, monkeypatch):
     refusing = {name for names in replayed.values() for name in names}
     assert refusing >= {"standard", "evidence", "search", "teams", "logins"}
     assert not guard or refusing >= {"guard.request_rate", "guard.error_rate"}
-
-
-class Quiet(WSGIRequestHandler):
-    def log_message(self, *_):
-        pass
-
-
-@contextmanager
-def serving(app):
-    with make_server("127.0.0.1", 0, app, handler_class=Quiet) as server:
-        thread = threading.Thread(target=server.serve_forever, args=[0.02])
-        thread.start()
-        try:
-            yield server.server_port
-        finally:
-            server.shutdown()
-            thread.join()
 
 
 def nginx(folder, port, upstream_port, log_format):
@@ -154,7 +136,7 @@ def test_a_real_proxys_log(proxy, log_format, period, tmp_path):
             return limited(environ, start_response)
 
         homes = dict.fromkeys(["XDG_DATA_HOME", "XDG_CONFIG_HOME"], str(tmp_path))
-        with serving(app) as upstream, running(proxy(tmp_path, port, upstream, log_format), port, homes):
+        with serving_wsgi(app) as upstream, running(proxy(tmp_path, port, upstream, log_format), port, homes):
             statuses = []
             for request in traffic(1, 300):
                 statuses.append(status_of(port, *request))

@@ -12,11 +12,11 @@ from tests.support.processes import wait_until
 
 
 @contextmanager
-def serving_asgi(app):
+def serving_asgi(app, lifespan="off"):
     """Yields the port."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_config=None, interface="asgi3"))
+        server = uvicorn.Server(uvicorn.Config(app, lifespan=lifespan, log_config=None, interface="asgi3"))
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
         thread.start()
         try:
@@ -25,6 +25,17 @@ def serving_asgi(app):
         finally:
             server.should_exit = True
             thread.join()
+
+
+@contextmanager
+def in_a_thread(server):
+    """Runs a `socketserver` server, and closes it."""
+    with server:
+        threading.Thread(target=server.serve_forever, args=[0.005], daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
 
 
 class _Server(socketserver.ThreadingMixIn, WSGIServer):
@@ -39,9 +50,5 @@ class _QuietHandler(WSGIRequestHandler):
 @contextmanager
 def serving_wsgi(app):
     """Yields the port."""
-    with make_server("127.0.0.1", 0, app, _Server, _QuietHandler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
-        try:
-            yield server.server_port
-        finally:
-            server.shutdown()
+    with in_a_thread(make_server("127.0.0.1", 0, app, _Server, _QuietHandler)) as server:
+        yield server.server_port
