@@ -1,5 +1,6 @@
 """Grants, plans and bans. Changes come from one limiter and are felt by another, as across workers."""
 
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -93,6 +94,14 @@ def test_terms_on_the_first_dimension_cover_the_others(operator, worker):
     assert [ceiling(worker, "regional", region=region) for region in ("eu", "us", "ap")] == [30, 20, 20]
 
 
+def test_a_plan_reports_the_grants_on_narrower_subjects_too(operator):
+    operator.grant("regional", 30, client="acme", region="eu")
+    operator.grant("regional", 40, client="acme-two", region="us")
+    operator.grant("bursty", 5, client="acme")
+    change = asyncio.run(operator.set_plan_async("enterprise", client="acme"))
+    assert change.overridden_by == {"regional region=eu": {"ceiling": 30, "expires_at": None}}
+
+
 def test_a_burst_grows_with_its_rate(operator, worker):
     operator.grant("bursty", 20, client="acme")
     assert sum(worker.admit("bursty", client="acme").allowed for _ in range(110)) == 100
@@ -163,6 +172,7 @@ def test_each_change_is_in_the_audit_trail_with_its_old_value(operator, clock):
         (lambda limiter: limiter.grant("standard", client="a"), "whole number"),
         (lambda limiter: limiter.grant("standard", 5, client="a", duration="soon"), "not a duration"),
         (lambda limiter: limiter.grant("standard", 5, client="a", duration=0), "longer than zero"),
+        (lambda limiter: limiter.ban(client="a", duration=["1h"]), "not a duration"),
         (lambda limiter: limiter.set_plan("enterprize", client="a"), 'Did you mean "enterprise"'),
         (lambda limiter: limiter.ban(), "needs a subject"),
         (lambda limiter: limiter.ban(ip="10.0.0.0/8"), "not one IP address"),

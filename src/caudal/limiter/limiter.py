@@ -145,9 +145,14 @@ class Limiter:
         """End a grant."""
         return records.revoke(self.admission.planner, limit, subject)
 
-    def _set_plan(self, plan: str | None, /, **subject: Value) -> Program[Change]:
+    def set_plan(self, plan: str | None, /, **subject: Value) -> Change:
         """Put a subject on a plan, or with None on the defaults. `overridden_by` names grants that beat it."""
-        return records.set_plan(self.admission.planner, plan, subject)
+        return records.set_plan(self.admission.planner, self.store, plan, subject)
+
+    async def set_plan_async(self, plan: str | None, /, **subject: Value) -> Change:
+        import asyncio  # slow to load, for programs that never need it
+
+        return await asyncio.to_thread(self.set_plan, plan, **subject)
 
     def _ban(self, /, *, duration: Duration | None = None, **subject: Value) -> Program[Change]:
         """Refuse every limited call of this subject."""
@@ -166,7 +171,6 @@ class Limiter:
     usage, usage_async = blocking(_usage), awaitable(_usage)
     grant, grant_async = blocking(_grant), awaitable(_grant)
     revoke, revoke_async = blocking(_revoke), awaitable(_revoke)
-    set_plan, set_plan_async = blocking(_set_plan), awaitable(_set_plan)
     ban, ban_async = blocking(_ban), awaitable(_ban)
     unban, unban_async = blocking(_unban), awaitable(_unban)
     reset, reset_async = blocking(_reset), awaitable(_reset)

@@ -20,7 +20,7 @@ from caudal.engine.steps import NEVER_US, Batch, Write
 from caudal.engine.subjects import Value, counted_by, spelled
 from caudal.engine.terms import Grant, Terms, decode_terms
 from caudal.errors import CallError, suggest
-from caudal.limiter.programs import Program, preview, read
+from caudal.limiter.programs import Program, preview, read, run
 from caudal.policy.model import JobKind, RateLimit, Rule
 from caudal.policy.names import MAX_DIMENSIONS
 from caudal.policy.units import DAY_US, SECOND_US, format_duration, parse_duration
@@ -44,7 +44,9 @@ class Change(Struct, frozen=True):
     limit: str | None
     old: Any
     new: Any
-    overridden_by: dict[str, Any] = {}  # for a plan: the grants that still beat it, by limit
+    overridden_by: dict[
+        str, Any
+    ] = {}  # for a plan: the grants that still beat it, by limit and any further dimensions
 
 
 @contextmanager
@@ -95,19 +97,29 @@ def revoke(planner: Planner, limit: str, given: Mapping[str, Value]) -> Program[
     return (yield from _change("revoke", subject, limit, edit, lambda terms: show_grant(terms.grants.get(limit))))
 
 
-def set_plan(planner: Planner, plan: str | None, given: Mapping[str, Value]) -> Program[Change]:
+def set_plan(planner: Planner, store: Store, plan: str | None, given: Mapping[str, Value]) -> Change:
+    """Not a program like the others, as finding the grants on narrower subjects takes a scan."""
     plans = planner.policy.plans
     if plan is not None and plan not in plans:
         raise CallError(f"The policy has no plan {plan!r:.80}. {suggest(str(plan), plans)}")
-    planned = list(plans[plan]) if plan else []
-    subject = _scope(planner, [planner.rules[name] for name in planned or planner.policy.rules], given)
-    change = yield from _change(
-        "plan", subject, None, lambda terms, _: replace(terms, plan=plan), lambda t: t.plan
-    )
-    widest = dict(list(subject.items())[:1])
-    records, now_us = yield from read([subject_key(widest), subject_key(subject)])
-    grants = {name: held for record in records for name, held in decode_terms(record, now_us).grants.items()}
-    return replace(change, overridden_by={name: show_grant(grants[name]) for name in planned if name in grants})
+    planned = [planner.rules[name] for name in plans[plan]] if plan else []
+    subject = _scope(planner, planned or list(planner.policy.rules.values()), given)
+    change = run(store, _change("plan", subject, None, lambda t, _: replace(t, plan=plan), lambda t: t.plan))
+
+    key = subject_key(subject)
+    records, now_us = run(store, read([subject_key(dict(list(subject.items())[:1])), key]))
+    found = [("", record) for record in records]
+    if any(len(rule.per) > len(subject) for rule in planned):
+        for narrower in store.scan_records(key + SEPARATOR):
+            rest = subject_of(narrower.key.removeprefix(key))
+            found.append(("".join(f" {dimension}={value}" for dimension, value in rest.items()), narrower.value))
+    overridden_by = {
+        name + where: show_grant(held)
+        for where, record in found
+        for name, held in decode_terms(record, now_us).grants.items()
+        if planner.rules.get(name) in planned
+    }
+    return replace(change, overridden_by=overridden_by)
 
 
 def ban(planner: Planner, duration: Duration | None, given: Mapping[str, Value]) -> Program[Change]:

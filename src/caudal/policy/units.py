@@ -92,8 +92,10 @@ def parse_duration(duration: str | float | timedelta) -> int:
         length_us = _parse_duration_text(duration.strip())
     elif isinstance(duration, timedelta):
         length_us = duration.total_seconds() * SECOND_US
-    else:
+    elif isinstance(duration, int | float):
         length_us = duration * SECOND_US
+    else:
+        raise ValueError('is not a duration. Give text like "7d", a number of seconds or a timedelta.')
     if not 1 <= length_us <= LONGEST_US:
         raise ValueError("must be longer than zero and at most 10 years.")
     return round(length_us)
