@@ -1,4 +1,5 @@
 import asyncio
+import sys
 import threading
 import time
 from collections import Counter
@@ -66,6 +67,17 @@ def test_a_client_limit_and_a_global_one_never_admit_too_many_and_give_back_the_
     assert (admitted.total(), max(admitted.values())) == (150, 40)
     assert {client: limiter.usage(client=client)["standard"].used for client in admitted} == admitted
     assert limiter.usage()["everyone"].used == 150
+
+
+def test_threads_can_look_up_the_shards_at_once(shared_cluster, limiter_on):
+    store = limiter_on(cluster_url(shared_cluster), SPANNING).store
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        scans = race(8, lambda _: [list(store.scan_leases(b"")) for _ in range(60)])
+    finally:
+        sys.setswitchinterval(interval)
+    assert scans == [[[]] * 60] * 8
 
 
 def test_customers_spread_over_the_shards_and_scans_find_them_all(shared_cluster, limiter_on):

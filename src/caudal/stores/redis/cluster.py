@@ -103,7 +103,8 @@ class Cluster(Server):
         return StoreUnavailable(message)
 
     def _discover(self) -> list[Node]:
-        self._known.sort(key=lambda node: bool(node.outage))
+        # Not sorted in place, as other threads would find the list empty meanwhile.
+        self._known = sorted(self._known, key=lambda node: bool(node.outage))
         asked, ranges = ask_any(self._known, "CLUSTER", "SLOTS")
         owners = [asked] * REDIS_CLUSTER_HASH_SLOTS  # for a slot with no owner, anybody can say so
         for first, last, *members in ranges:

@@ -78,8 +78,9 @@ class Server:
         return [self._node(self._location.addresses[0])]
 
     def _node(self, address: Address) -> Node:
-        if address not in self._nodes:
-            self._nodes[address] = Node(address, self._location.tls, self._location.options, self._timeout_s)
+        if address not in self._nodes:  # of two threads' nodes, both must go on with the same one
+            node = Node(address, self._location.tls, self._location.options, self._timeout_s)
+            self._nodes.setdefault(address, node)
         return self._nodes[address]
 
     def _probe(self, node: Node) -> None:
