@@ -3,10 +3,9 @@
 Each contest has three apps: bare, with the peer, and with Caudal. They take turns in this process, one request for
 each of 200 callers a turn, so that other load falls on all three. There is one limit, and its headers are on.
 django-ratelimit and DRF's throttle have no headers to send.
-The peers count in their own process's memory and Caudal in its embedded store; with `--redis URL`, all in Redis.
+The peers count in their own process's memory and Caudal in its embedded store; then all in Redis.
 """
 
-import argparse
 import asyncio
 import io
 import itertools
@@ -38,6 +37,7 @@ from slowapi.util import get_remote_address
 
 import caudal
 from caudal import Limiter, Policy
+from tests.support.redis_servers import RedisServer
 
 SECONDS_EACH = 2.0
 CALLERS = [f"10.0.0.{number}" for number in range(200)]
@@ -310,9 +310,6 @@ def _report(title: str, results: dict[str, dict[str, Any]]) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--redis", metavar="URL", help="also measure with both sides on this Redis")
-    url = parser.parse_args().redis
     _report("Embedded store", measure())
-    if url:
-        _report("Redis", measure(url))
+    with RedisServer() as server:
+        _report("Redis", measure(server.url))

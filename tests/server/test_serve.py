@@ -53,6 +53,7 @@ def complaint(folder, toml, *arguments, env=None):
         ('store = "memory://"', [*APP, "--workers", 2], "cannot share"),
         ("", ["--app", "nowhere:app", "--workers", 2], 'Could not import module "nowhere"'),
         ("", ["--app", "os:sep"], "neither an ASGI nor a WSGI"),
+        ("", ["--app", "tempfile:mkdtemp"], "Name the application object"),
         ("", ["--upstream", "http://me:hunter2@127.0.0.1:1"], "like http://"),
         ("", [*APP, "--tls-cert", "missing.pem"], "missing.pem"),
         ("", [*APP, "--admin-port", 0], "CAUDAL_ADMIN_TOKEN"),

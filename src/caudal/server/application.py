@@ -33,9 +33,10 @@ def load_app(name: str, policy: Path) -> App:
         raise CaudalError(
             f"--app {name}: importing it raised {error!r} at {place.filename}:{place.lineno}."
         ) from None
-    if _takes(app, 3) and (_is_async(app) or not _takes(app, 2)):
+    is_factory = _takes(app, 0) and not _takes(app, 99)  # its arguments are optional, and it is no *args wrapper
+    if not is_factory and _takes(app, 3) and (_is_async(app) or not _takes(app, 2)):
         return app  # type: ignore[no-any-return]
-    if _takes(app, 2):
+    if not is_factory and _takes(app, 2):
         return WSGIMiddleware(app)  # type: ignore[no-any-return]
     raise CallError(f"--app {name}: is neither an ASGI nor a WSGI application. Name the application object.")
 
