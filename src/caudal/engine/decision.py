@@ -46,9 +46,9 @@ class Decision(Struct, eq=False, gc=False):
     @property
     def remaining(self) -> dict[str, int]:
         """What each limit has left after this call."""
-        remaining, rooms = {}, iter(self.outcome.rooms)
+        remaining: dict[str, int] = {}
         for item in self.plan.items:
-            room = next(rooms)
+            room = self.outcome.rooms[len(remaining)]  # quicker than zip
             if self.allowed and room >= item.amount:
                 room -= item.amount
             remaining[item.rule.name] = room if room > 0 else 0

@@ -107,7 +107,9 @@ class SlidingWindow(Meter, frozen=True, kw_only=True):
         return end_us, self.period.length_us, 0, state[2] if state and state[0] == start_us else 0, 0
 
     def take(self, state: State | None, now_us: int, amount: int) -> tuple[int, State]:
-        end_us, keep_us, used, before, _ = self.current(state, now_us)
+        if state is None or now_us >= state[0]:
+            state = self.current(state, now_us)
+        end_us, keep_us, used, before, _ = state
         room = self.ceiling - used
         if before:
             length_us = self._length_us(end_us)
@@ -135,7 +137,7 @@ class SlidingWindow(Meter, frozen=True, kw_only=True):
         return state
 
     def _length_us(self, end_us: int) -> int:
-        return end_us - self.period.around(end_us - 1)[0]
+        return end_us - self.period.around(end_us - 1)[0] if self.period.months else self.period.length_us
 
 
 class TokenBucket(Meter, frozen=True, kw_only=True):

@@ -124,10 +124,12 @@ class Gate:
         return limit_headers(visit.decisions, self.policy.x_ratelimit_headers)
 
     def answered(self, visit: Visit, status: int) -> None:
-        run(self.limiter.store, self._answered(visit, status))
+        if self._note_status(visit, status):
+            run(self.limiter.store, self._give_back(visit, status))
 
     async def answered_async(self, visit: Visit, status: int) -> None:
-        await run_async(self.limiter.store, self._answered(visit, status))
+        if self._note_status(visit, status):
+            await run_async(self.limiter.store, self._give_back(visit, status))
 
     def leave(self, visit: Visit) -> None:
         visit.holds_slots = False
@@ -247,11 +249,15 @@ class Gate:
     def _refuse(self, visit: Visit, decision: Decision) -> None:
         visit.refusal = self.refusals.over_limit(visit.request, decision, self.headers(visit))
 
-    def _answered(self, visit: Visit, status: int) -> Program[None]:
+    def _note_status(self, visit: Visit, status: int) -> bool:
+        """Count an error against the guard, and say whether `count_statuses` may have charges to give back."""
         visit.wants_status = False
         if self.guard and self._counts_errors and 400 <= status < 500 and not _is_own_quota(visit):
             self.guard.on_error(visit.address.counted)
-        for decision in visit.decisions if status < 500 else ():
+        return status < 500 and bool(self._by_status)
+
+    def _give_back(self, visit: Visit, status: int) -> Program[None]:
+        for decision in visit.decisions:
             names = [item.rule.name for item in decision.plan.items]
             if free := [name for name in names if status not in self._by_status.get(name, (status,))]:
                 yield from settlement(decision, dict.fromkeys(free, 0))

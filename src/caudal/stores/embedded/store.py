@@ -44,6 +44,7 @@ from caudal.stores.embedded.upkeep import CAPACITY_BYTES, CounterUpkeep, sweep_r
 # LMDB lets go of the GIL in every call. Beside a CPU-bound thread we would wait Python's usual 5 ms to get
 # it back, with every other process queued on our lock. So for as long as we hold the lock, we ask sooner.
 _HURRIED_SWITCH_S = 0.00002
+_ALREADY_HURRIED_S = 2 * _HURRIED_SWITCH_S  # Python rounds what it is given
 
 
 class EmbeddedStore:
@@ -69,16 +70,11 @@ class EmbeddedStore:
         return store
 
     def apply(self, batch: Batch, durable: Transaction | None = None) -> Outcome:
-        """One function, as every request comes this way and each call would add a few percent."""
         if (batch.writes or batch.leases) and durable is None and _changes_records(batch):
             return self._apply_with_records(batch)
-        files, hot = self._files, None
-        allowed, rooms, changes = True, [], []
-        state: State | None
-        states: list[State | None] = []
         try:
-            databases = files.databases or files.open()
-            with files.deciding:
+            databases = self._files.databases or self._files.open()
+            with self._files.deciding:
                 now_us, records = self._clock_ns() // 1000, databases.cache
                 if records.read_at < records.last_write[0]:
                     records.forget()
@@ -87,46 +83,24 @@ class EmbeddedStore:
                     if (stored and live_record(stored, now_us)) != expected or now_us >= until_us:
                         return Outcome(now_us, False, [], [], _found(batch, records, now_us))
 
-                usual_switch_s = getswitchinterval()
+                hot, usual_switch_s = None, getswitchinterval()
                 setswitchinterval(_HURRIED_SWITCH_S)
                 try:
                     hot = databases.counters.write()
-                    for key, operation, amount in batch.charges:
-                        if stored := hot.get(key):
-                            state = decode_state(stored)
-                        else:
-                            key, state = self._new_counter(key, batch, databases.counters, hot, now_us)
-                        room, after = operation.take(state, now_us, amount)
-                        if room < amount:
-                            allowed = allowed and operation.shadow
-                            after = operation.refuse(state, now_us, amount)
-                        rooms.append(room)
-                        changes.append((key, operation, state, after, room < amount))
-                    if batch.leases:
-                        allowed = self._lease(
-                            batch, databases.counters, hot, durable or hot, now_us, rooms, allowed
-                        )
-
-                    for key, operation, state, after, refused in changes:
-                        if (allowed or refused) and after is not state and not batch.dry_run:
-                            if state := after:
-                                hot.put(key, encode_state(state))
-                            else:
-                                hot.delete(key)
-                            if operation.durable and not self._temporary:
-                                self._checkpointer.mark(hot, key)
-                        states.append(state)
+                    outcome = _charge_alone(batch, hot, now_us) or self._charge(
+                        batch, databases.counters, hot, durable or hot, now_us
+                    )
                     hot.commit()
+                    return outcome
                 except BaseException:
                     if hot:
                         hot.abort()
                     raise
                 finally:
-                    if usual_switch_s > _HURRIED_SWITCH_S * 2:  # else another store's thread will restore it
+                    if usual_switch_s > _ALREADY_HURRIED_S:  # else another store's thread will restore it
                         setswitchinterval(usual_switch_s)
         except (lmdb.Error, OSError) as error:
             raise self._fault(error) from error
-        return Outcome(now_us, allowed, rooms, states)
 
     async def apply_async(self, batch: Batch) -> Outcome:
         if (batch.writes or batch.leases) and _changes_records(batch):
@@ -145,6 +119,37 @@ class EmbeddedStore:
                     _write(durable, batch, outcome.now_us)
                     databases.cache.announce(durable)
                 return outcome
+
+    def _charge(
+        self, batch: Batch, counters: Database, hot: Transaction, durable: Transaction, now_us: int
+    ) -> Outcome:
+        allowed, rooms, changes = True, [], []
+        state: State | None
+        for key, operation, amount in batch.charges:
+            if stored := hot.get(key):
+                state = decode_state(stored)
+            else:
+                key, state = self._new_counter(key, batch, counters, hot, now_us)
+            room, after = operation.take(state, now_us, amount)
+            if room < amount:
+                allowed = allowed and operation.shadow
+                after = operation.refuse(state, now_us, amount)
+            rooms.append(room)
+            changes.append((key, operation, state, after, room < amount))
+        if batch.leases:
+            allowed = self._lease(batch, counters, hot, durable, now_us, rooms, allowed)
+
+        states = []
+        for key, operation, state, after, refused in changes:
+            if (allowed or refused) and after is not state and not batch.dry_run:
+                if state := after:
+                    hot.put(key, encode_state(state))
+                else:
+                    hot.delete(key)
+                if operation.durable and not self._temporary:
+                    self._checkpointer.mark(hot, key)
+            states.append(state)
+        return Outcome(now_us, allowed, rooms, states)
 
     def _new_counter(
         self, key: bytes, batch: Batch, counters: Database, hot: Transaction, now_us: int
@@ -232,7 +237,7 @@ class EmbeddedStore:
             try:
                 yield
             finally:
-                if usual_switch_s > _HURRIED_SWITCH_S * 2:
+                if usual_switch_s > _ALREADY_HURRIED_S:
                     setswitchinterval(usual_switch_s)
 
     @contextmanager
@@ -247,6 +252,20 @@ class EmbeddedStore:
             f"The store at {self._folder} cannot be used: {error}. "
             "Set CAUDAL_STORE to a writable folder on a local disk with free space, or to a Redis URL."
         )
+
+
+def _charge_alone(batch: Batch, hot: Transaction, now_us: int) -> Outcome | None:
+    """The commonest batch is one known counter, which has no other steps to wait for. None for any other."""
+    if len(batch.charges) == 1 and not (batch.leases or batch.dry_run):
+        key, operation, amount = batch.charges[0]
+        if not operation.durable and (stored := hot.get(key)):
+            room, after = operation.take(state := decode_state(stored), now_us, amount)
+            if after and room >= amount:
+                hot.put(key, encode_state(after))
+                return Outcome(now_us, True, [room], [after])
+            if room < amount and operation.refuse(state, now_us, amount) is state:
+                return Outcome(now_us, operation.shadow, [room], [state])
+    return None
 
 
 def _changes_records(batch: Batch) -> bool:
