@@ -19,6 +19,8 @@ logger = logging.getLogger("caudal")
 
 _BACKLOG = 2048
 _REST_S = 1.0
+# A busy worker's turns are long, so with one a turn a crowd would queue. With all, the others would get none.
+_ACCEPTS_A_TURN = 8
 
 
 class Ports(NamedTuple):
@@ -56,22 +58,27 @@ class Listener:
             self._loop.add_reader(descriptor, self._accept)
 
     def _accept(self) -> None:
-        """One at a time, which leaves the other workers their share."""
+        for _ in range(_ACCEPTS_A_TURN):
+            if not self._accept_one():
+                break
+
+    def _accept_one(self) -> bool:
         try:
             connection, peer = self._listening.accept()
         except (BlockingIOError, ConnectionError):
-            return
+            return False
         except OSError as error:
             logger.error("Cannot accept connections for a moment: %s.", error.strerror)
             self._loop.remove_reader(self._listening.fileno())
             self._loop.call_later(_REST_S, self._resume)
-            return
+            return False
         if ticket := self._admit(peer[0]):
             task = self._loop.create_task(self._open(connection, ticket))
             self._opening.add(task)
             task.add_done_callback(self._opening.discard)
         else:
             connection.close()
+        return True
 
     async def _open(self, connection: socket.socket, ticket: Ticket) -> None:
         protocol = self._protocol_for(ticket)
