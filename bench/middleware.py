@@ -5,7 +5,7 @@ import random
 import secrets
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import cycle
 
 import jwt
@@ -17,7 +17,7 @@ from tests.support.redis_servers import RedisServer
 SCENARIOS = {
     "One caller": {},
     "10,000 callers": {"callers": 10_000},
-    "200,000 callers": {"callers": 200_000},
+    "200,000 callers, mostly new": {"callers": 200_000},
     "A new path each time, 2 limits": {"paths": 100_000},
     "A new path each time, 500 limits": {"paths": 100_000, "count": 500},
     "JWT, 1,000 clients": {"callers": 1000, "per": "client"},
@@ -81,30 +81,29 @@ def requests(callers: int, paths: int, per: str) -> list[tuple[dict, dict]]:
 
 def scenario(url: str, callers=1, paths=1, **options) -> list[object]:
     traffic = requests(callers, paths, options.get("per", "ip"))
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as limiters:
         os.environ["CAUDAL_HOST_STORE"] = folder
-        with (
-            Limiter(policy_for(**options), store=folder) as embedded,
-            Limiter(policy_for(**options), store=url) as shared,
-        ):
-            over_asgi = asgi.RateLimitMiddleware(empty_asgi, embedded)
-            over_wsgi, over_redis = (
-                wsgi.RateLimitMiddleware(empty_wsgi, limiter) for limiter in (embedded, shared)
-            )
 
-            def call_asgi(request) -> None:
-                with suppress(StopIteration):  # on the embedded store it never has to wait
-                    over_asgi(request[0], None, discard).send(None)
+        def limited(interface, app, store: str):
+            limiter = limiters.enter_context(Limiter(policy_for(**options), store=store))
+            return interface.RateLimitMiddleware(app, limiter)
 
-            sides = {
-                "ASGI": call_asgi,
-                "WSGI": lambda request: over_wsgi(request[1], lambda *_: None),
-                "WSGI on Redis": lambda request: over_redis(request[1], lambda *_: None),
-            }
-            for call in sides.values():
-                for request in traffic[:10_000]:
-                    call(request)
-            return list(take_turns(sides, lambda: cycle(traffic)).values())
+        over_asgi = limited(asgi, empty_asgi, folder)
+        over_wsgi, over_redis = (limited(wsgi, empty_wsgi, store) for store in (folder, url))
+
+        def call_asgi(request) -> None:
+            with suppress(StopIteration):  # on the embedded store it never has to wait
+                over_asgi(request[0], None, discard).send(None)
+
+        sides = {
+            "ASGI": call_asgi,
+            "WSGI": lambda request: over_wsgi(request[1], lambda *_: None),
+            "WSGI on Redis": lambda request: over_redis(request[1], lambda *_: None),
+        }
+        for call in sides.values():
+            for request in traffic[-10_000:]:
+                call(request)
+        return list(take_turns(sides, lambda: cycle(traffic)).values())
 
 
 def main() -> None:

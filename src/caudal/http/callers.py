@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from functools import lru_cache
 
 from msgspec import Struct
 
 from caudal.http.request import Request
 from caudal.policy import Policy
-from caudal.policy.addresses import UNIX, counted_address, parse_address
+from caudal.policy.addresses import UNIX, parse_counted_address
 
 _MOST_HOPS = 32
 _LONGEST_HOP = 100
@@ -65,10 +66,9 @@ class Callers:
         return self._look_up(hop) if len(hop) <= _LONGEST_HOP else None
 
     def _describe(self, text: str) -> Address | None:
-        address, policy = parse_address(text), self._policy
-        if address is None:
-            return None
-        trusted = policy.trusted_proxies.holds(address)
-        return Address(
-            counted_address(address, policy.ipv6_prefix), trusted, not trusted and policy.exempt.holds(address)
-        )
+        policy = self._policy
+        if text != UNIX and "/" not in text:  # those name no one address
+            with suppress(ValueError):
+                counted = parse_counted_address(text, policy.ipv6_prefix)
+                return Address(counted, text in policy.trusted_proxies, policy.exempts(text))
+        return None

@@ -23,10 +23,7 @@ class Networks(Struct, frozen=True):
         if address == UNIX:
             return self.unix
         parsed = parse_address(address) if self.networks else None
-        return parsed is not None and self.holds(parsed)
-
-    def holds(self, address: IPv4Address | IPv6Address) -> bool:
-        return any(address in network for network in self.networks)
+        return parsed is not None and any(parsed in network for network in self.networks)
 
     def __bool__(self) -> bool:
         return self.unix or bool(self.networks)
@@ -54,19 +51,12 @@ def parse_network(text: str) -> IPv4Network | IPv6Network:
     return network
 
 
-def counted_address(address: IPv4Address | IPv6Address, ipv6_prefix: int) -> str:
-    """The name that an address is counted under: itself for IPv4, its network for IPv6."""
-    if isinstance(address, IPv6Address):
-        return str(IPv6Network((address, ipv6_prefix), strict=False))
-    return str(address)
-
-
 def parse_counted_address(text: str, ipv6_prefix: int) -> str:
-    """As `counted_address`, from any spelling of an address or from a name that it gave."""
+    """The name that an address is counted under: itself for IPv4, its network for IPv6. It takes that name too."""
     if text == UNIX or _PLAIN_IPV4.fullmatch(text):
         return text
     host, slash, prefix = text.partition("/")
     address = parse_address(host)
     if address is None or (slash and (address.version, prefix) != (6, str(ipv6_prefix))):
         raise ValueError(f"is not one IP address, or one IPv6 /{ipv6_prefix} network.")
-    return counted_address(address, ipv6_prefix)
+    return str(IPv6Network((address, ipv6_prefix), strict=False) if address.version == 6 else address)
