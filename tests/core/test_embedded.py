@@ -239,6 +239,22 @@ def test_a_file_in_the_folders_place_names_the_setting(limiter_for, tmp_path):
         limiter_for(POLICY)
 
 
+@pytest.mark.skipif(not locks.LMDB_LOCKS_RECOVER, reason="LMDB's own locks are used only on Linux")
+def test_another_container_with_our_process_id_is_named_as_the_cause(limiter, limiter_for, folder):
+    limiter.close()
+    twin = f"""
+import fcntl, time
+file = open({str(folder / "records.mdb-lock")!r}, "r+b")
+fcntl.lockf(file, fcntl.LOCK_EX, 1, {os.getpid()})
+print("locked", flush=True)
+time.sleep(60)
+"""
+    with running([sys.executable, "-c", twin]) as process:
+        wait_until(lambda: "locked" in process.output())
+        with pytest.raises(StoreFault, match="PID namespace"):
+            limiter_for(POLICY)
+
+
 def test_a_later_format_is_refused_and_left_alone(limiter, limiter_for, folder):
     limiter.close()
     with lmdb.open(str(folder / "records.mdb"), subdir=False) as env, env.begin(write=True) as transaction:

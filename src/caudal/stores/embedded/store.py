@@ -248,10 +248,13 @@ class EmbeddedStore:
             raise self._fault(error) from error
 
     def _fault(self, error: Exception) -> StoreFault:
-        return StoreFault(
-            f"The store at {self._folder} cannot be used: {error}. "
-            "Set CAUDAL_STORE to a writable folder on a local disk with free space, or to a Redis URL."
-        )
+        advice = "Set CAUDAL_STORE to a writable folder on a local disk with free space, or to a Redis URL."
+        if isinstance(error, lmdb.LockError):  # LMDB locks one byte for each reader, at its process id
+            advice = (
+                "A process in another container has it open under the same process id. "
+                "Let the containers share a PID namespace, or set CAUDAL_STORE to a Redis URL."
+            )
+        return StoreFault(f"The store at {self._folder} cannot be used: {error}. {advice}")
 
 
 def _charge_alone(batch: Batch, hot: Transaction, now_us: int) -> Outcome | None:
