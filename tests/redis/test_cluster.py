@@ -170,3 +170,14 @@ def test_moving_a_slot_and_then_losing_a_primary(limiter_on, caplog):
         assert not any(traffic.degraded[address] for address in spared)
         assert max(traffic.overcharges()) <= 1
         assert counters_without_expiry(nodes[3]) == []
+
+
+def test_a_node_with_too_many_clients_is_an_outage_and_no_fault(limiter_on):
+    with cluster() as nodes:
+        for node in nodes:
+            node.client.config_set("maxclients", 1)
+        limiter = limiter_on(cluster_url(nodes), POLICY)
+        assert limiter.admit("standard", ip=ADDRESSES[0]).degraded
+        for node in nodes:
+            node.client.config_set("maxclients", 100)
+        wait_until(lambda: not limiter.admit("standard", ip=ADDRESSES[0]).degraded)

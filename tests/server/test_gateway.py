@@ -6,6 +6,7 @@ import json
 import queue
 import re
 import socket
+import struct
 import threading
 import time
 from contextlib import suppress
@@ -293,6 +294,41 @@ def test_an_answer_cut_short_never_looks_complete(impatient, upstream, then):
     upstream.script = lambda line, head: line.sendall(CHUNKED + b"2\r\nok\r\n") or then
     with pytest.raises(http.client.IncompleteRead):
         impatient.get()
+
+
+def test_a_reset_does_not_pass_for_the_end_of_an_answer_that_has_no_length(gateway, upstream):
+    begun = threading.Event()
+
+    def reset(line, head):
+        line.sendall(EVENTS + b"half")
+        begun.wait(30)
+        line.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        line.close()
+        return False
+
+    upstream.script = reset
+    with gateway.connect() as line:
+        line.sendall(get())
+        with head_on(line) as answer, pytest.raises(http.client.IncompleteRead):
+            begun.set()
+            answer.read()
+
+
+def test_events_that_turn_into_nonsense_are_not_awaited_for_ever(impatient, upstream):
+    begun = threading.Event()
+
+    def garble(line, head):
+        line.sendall(b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n")
+        begun.wait(30)
+        line.sendall(b"no chunk\r\n")
+
+    upstream.script = garble
+    with impatient.connect() as line:
+        line.settimeout(10)
+        line.sendall(get())
+        with head_on(line) as answer, pytest.raises(http.client.IncompleteRead):
+            begun.set()
+            answer.read()
 
 
 def test_an_upload_that_stalls_is_a_408_and_one_that_trickles_passes(impatient, upstream):

@@ -13,12 +13,15 @@ from tests.server.rig import (
     OWN_SETTINGS,
     ROOT,
     SERVE,
+    ScriptedUpstream,
     Server,
     answer_on,
     get,
     head_on,
     is_closed,
+    read_until,
     serving,
+    upgrade,
 )
 from tests.support.processes import free_port, is_listening, program, wait_until
 from tests.support.redis_servers import RedisServer
@@ -238,6 +241,21 @@ def test_tls_serves_and_a_stalled_handshake_counts_until_it_is_dropped(tmp_path,
         assert "Traceback" not in server.process.output()
 
 
+def test_a_websocket_that_is_closing_does_not_break_the_drain(tmp_path, certificate):
+    cert, key = certificate
+    trust = ssl.create_default_context(cafile=cert)
+    with (
+        serving(tmp_path, "", *APP, "--tls-cert", cert, "--tls-key", key, "--drain-timeout", 1) as server,
+        trust.wrap_socket(server.connect(), server_hostname="127.0.0.1") as line,
+    ):
+        line.sendall(upgrade("/"))
+        read_until(line, b"\r\n\r\n")
+        line.sendall(b"\x88\x80mask")  # a close frame; TLS then keeps the connection until we hang up
+        read_until(line, b"\x88\x00")
+        server.process.terminate()
+        assert server.process.wait(20) == 0, server.process.output()
+
+
 @pytest.mark.parametrize(("trusted", "status"), [(True, 200), (False, 502)])
 def test_an_https_upstream_is_verified(tmp_path, certificate, trusted, status):
     cert, key = certificate
@@ -250,3 +268,22 @@ def test_an_https_upstream_is_verified(tmp_path, certificate, trusted, status):
                 with server.websocket("/") as line:
                     line.send("hello")
                     assert line.recv(30) == "hello"
+
+
+@pytest.mark.parametrize("length", [b"", b"content-length: 3000000\r\n"], ids=["no-length", "length"])
+def test_an_https_upstream_that_hangs_up_after_a_long_answer_loses_none_of_it(tmp_path, certificate, length):
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(*certificate)
+
+    class Abrupt(ScriptedUpstream):
+        def finish_request(self, line, _):
+            with tls.wrap_socket(line, server_side=True) as secure:
+                read_until(secure, b"\r\n\r\n")
+                secure.sendall(b"HTTP/1.1 200 OK\r\nconnection: close\r\n%b\r\n%b" % (length, bytes(3_000_000)))
+
+    env = {"SSL_CERT_FILE": str(certificate[0])}
+    with (
+        Abrupt() as upstream,
+        serving(tmp_path, "", "--upstream", upstream.url.replace("http", "https"), env=env) as server,
+    ):
+        assert {len(server.get().body) for _ in range(20)} == {3_000_000}

@@ -177,3 +177,9 @@ class WebSocketProtocol(WebSocketsSansIOProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self.release()
         super().connection_lost(exc)
+
+    def shutdown(self) -> None:
+        if (
+            not self.transport.is_closing()
+        ):  # after the caller's close frame uvicorn would raise, and end the drain
+            super().shutdown()

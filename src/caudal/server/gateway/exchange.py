@@ -9,7 +9,7 @@ from http import HTTPStatus
 from aiohttp import ClientError, StreamReader
 from aiohttp.client_proto import ResponseHandler
 from aiohttp.http import HttpProcessingError, StreamWriter
-from aiohttp.streams import EofStream
+from aiohttp.streams import EMPTY_PAYLOAD, EofStream
 
 from caudal.asgi import Receive, Send
 from caudal.server.gateway.headers import Head, for_caller
@@ -88,16 +88,26 @@ class Exchange:
         while more:
             chunk = body.read_nowait()
             if not chunk and not body.at_eof():
-                chunk = await self._wait_for_more(body, answer.headers.get("content-type", ""))
+                chunk = await self._wait_for_more(line, body, answer.headers.get("content-type", ""))
             if self._failure:  # our cutting the line is not the end of the body
                 raise ConnectionAbortedError
             more = not body.at_eof()
+            if not more and isinstance(line.exception(), OSError):
+                framed = answer.chunked or "content-length" in answer.headers or body is EMPTY_PAYLOAD
+                if not framed:  # aiohttp takes even a reset for the end of such a body
+                    raise ConnectionResetError
             await self._send({"type": "http.response.body", "body": chunk, "more_body": more})
 
-    async def _wait_for_more(self, body: StreamReader, content_type: str) -> bytes:
-        may_rest = content_type.lower().startswith("text/event-stream")
-        async with asyncio.timeout(None if may_rest else self._upstream.timeout_s):
-            return await body.readany()
+    async def _wait_for_more(self, line: ResponseHandler, body: StreamReader, content_type: str) -> bytes:
+        if not line.connected:  # at a malformed chunk aiohttp hangs up, and does not tell the body
+            raise ConnectionResetError
+        try:
+            async with asyncio.timeout(self._upstream.timeout_s):
+                return await body.readany()
+        except TimeoutError:
+            if not content_type.lower().startswith("text/event-stream"):
+                raise
+            return b""  # events may rest for as long as the line is open
 
     def _attend(self, line: ResponseHandler, head: Head) -> None:
         self._attendant = asyncio.create_task(self._attend_caller(line, head))

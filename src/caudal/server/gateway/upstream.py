@@ -52,6 +52,9 @@ class Upstream:
     async def connect(self) -> Connection:
         while True:
             connection = await self._pool.connect(self._destination, [], self._connect_timeout)
+            if self.tls and connection.transport:
+                # uvloop drops what it has not decrypted when the upstream hangs up, so it must not read ahead.
+                connection.transport.set_read_buffer_limits(1, 0)  # type: ignore[attr-defined]
             if not (connection.protocol and connection.protocol.should_close and not connection.closed):
                 return connection
             connection.close()  # it spoke while idle, and that is no answer to this caller

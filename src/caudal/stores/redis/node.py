@@ -123,7 +123,8 @@ class Node(PerProcess):
         if isinstance(error.__cause__, ssl.SSLError) and "ALERT" in reason:
             return StoreFault(f"{self.name} refused TLS: {reason}. Check ssl_certfile in the store's URL.")
         unreachable = isinstance(error, exceptions.ConnectionError | exceptions.TimeoutError | OSError)
-        if unreachable or getattr(error, "status_code", None) in _OUTAGE_CODES:
+        crowded = reason.startswith("max number of clients")  # redis-py has no class for a Cluster's wording
+        if unreachable or crowded or getattr(error, "status_code", None) in _OUTAGE_CODES:
             self.outage = f"{self.name} is unavailable: {reason}."
             return StoreUnavailable(self.outage)
         if isinstance(error, exceptions.ClusterCrossSlotError):
