@@ -201,13 +201,19 @@ def test_a_large_head_within_the_limit_passes(gateway, upstream):
     assert gateway.get(headers=b"x: %b\r\n" % (b"a" * 65_000)).status == 200
 
 
-def test_pipelined_requests_are_answered_in_order_but_never_queued_without_end(gateway, upstream):
-    upstream.script = lambda line, head: line.sendall(OK.replace(b"ok", head[5:7]))
-    with gateway.connect() as line:
+def test_pipelined_requests_are_answered_in_order_but_never_queued_without_end(tmp_path):
+    # Its own upstream: the first of the dropped requests may reach it late, in what would be the next test.
+    with (
+        ScriptedUpstream() as upstream,
+        serving(tmp_path, POLICY, "--upstream", upstream.url) as gateway,
+        gateway.connect() as line,
+    ):
+        upstream.script = lambda line, head: line.sendall(OK.replace(b"ok", head[5:7]))
         line.sendall(b"".join(get(f"/{number}") for number in range(10, 30)))
         assert re.findall(rb"\r\n\r\n(..)", read_until(line, b"\r\n\r\n29")) == [b"%d" % n for n in range(10, 30)]
         line.sendall(get("/10") * 1000)
         assert is_closed(line)
+        assert "Traceback" not in gateway.process.output()
 
 
 def test_an_upstreams_spare_answer_goes_to_nobody(gateway, upstream):

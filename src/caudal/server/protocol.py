@@ -179,7 +179,6 @@ class WebSocketProtocol(WebSocketsSansIOProtocol):
         super().connection_lost(exc)
 
     def shutdown(self) -> None:
-        if (
-            not self.transport.is_closing()
-        ):  # after the caller's close frame uvicorn would raise, and end the drain
+        # After the caller's close frame uvicorn would raise, and end the drain.
+        if not self.transport.is_closing():
             super().shutdown()
