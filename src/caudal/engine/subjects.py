@@ -22,9 +22,8 @@ class Subjects:
     def __init__(self, policy: Policy) -> None:
         self._ipv6_prefix = policy.ipv6_prefix
         self._secret = {name for name, how in policy.identities.items() if isinstance(how, ApiKeyIdentity)}
-        named = {*policy.identities, *(dimension for rule in policy.rules.values() for dimension in rule.per)}
-        self._addresses = {IP, *(dimension + BY_ADDRESS for dimension in named)}
-        self._dimensions = {IP, *named}
+        self._addresses = {IP, *(dimension + BY_ADDRESS for dimension in policy.named_dimensions)}
+        self._dimensions = {IP, *policy.named_dimensions}
 
     def canonical(self, subject: Mapping[str, Value]) -> dict[str, str]:
         """Addresses as they are counted, and API keys as their digests."""

@@ -216,7 +216,7 @@ class Limiter:
             follower.follow_policy()
 
     def _planner_for(self, policy: Policy) -> Planner:
-        dimensions = {IP, *policy.identities, *(name for rule in policy.rules.values() for name in rule.per)}
+        dimensions = {IP, *policy.named_dimensions}
         for name in self.identity.keys() - dimensions:
             raise PolicyError(
                 f'{policy.source}: identity= has "{name}", which no limit counts by. {suggest(name, dimensions)}'

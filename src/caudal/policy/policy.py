@@ -107,6 +107,7 @@ class Policy:
         }
         self.jobs: Mapping[str, JobKind] = rules.read_jobs(jobs, self.limits, self.refusal)
         self.rules: Mapping[str, Rule] = {**self.limits, **self.jobs}
+        self.named_dimensions = frozenset(self.identities).union(*(rule.per for rule in self.rules.values()))
         self.plans: Mapping[str, Mapping[str, Allowance]] = rules.read_plans(plans, self.rules)
 
 

@@ -66,6 +66,11 @@ def entries_from(transaction: Transaction, start: bytes, prefix: bytes = b"") ->
     return takewhile(lambda entry: entry[0].startswith(prefix), entries) if prefix else entries
 
 
+def bytes_in_use(transaction: Transaction) -> int:
+    pages = transaction.stat()
+    return (pages["branch_pages"] + pages["leaf_pages"]) * pages["psize"]
+
+
 def lock_path(path: Path) -> Path:
     return path.with_name(f"{path.name}-lock")
 

@@ -28,7 +28,7 @@ from caudal.errors import StoreFault
 from caudal.stores import ClockNs, Finding
 from caudal.stores.embedded import checkpoints, leases
 from caudal.stores.embedded.cache import RecordCache
-from caudal.stores.embedded.database import Database, Transaction
+from caudal.stores.embedded.database import Database, Transaction, bytes_in_use
 from caudal.stores.embedded.files import Databases, Files
 from caudal.stores.embedded.layout import (
     FORMAT,
@@ -212,8 +212,7 @@ class EmbeddedStore:
         with self._faults():
             counters = self._databases().counters
             with counters.in_use, counters.read() as hot:
-                pages = hot.stat()
-        share = (pages["branch_pages"] + pages["leaf_pages"]) * pages["psize"] / CAPACITY_BYTES
+                share = bytes_in_use(hot) / CAPACITY_BYTES
         message = f"Embedded store at {self._folder}, format {FORMAT.decode()}, counters {share:.0%} full."
         return [Finding("ok" if share < 0.9 else "warning", message)]
 

@@ -8,7 +8,7 @@ from itertools import islice
 
 from caudal.engine.steps import LINGER_US
 from caudal.stores.embedded import leases
-from caudal.stores.embedded.database import Database, Transaction, allocate, entries_from
+from caudal.stores.embedded.database import Database, Transaction, allocate, bytes_in_use, entries_from
 from caudal.stores.embedded.files import COUNTER_MAP_BYTES, HEADROOM_BYTES
 from caudal.stores.embedded.layout import (
     CHECKPOINT,
@@ -52,8 +52,7 @@ class CounterUpkeep:
         return not full
 
     def _make_room(self, counters: Database, transaction: Transaction) -> bool:
-        pages = transaction.stat()
-        live_bytes = (pages["branch_pages"] + pages["leaf_pages"]) * pages["psize"]
+        live_bytes = bytes_in_use(transaction)
         if counters.writes_through_map and live_bytes + HEADROOM_BYTES > self._allocated_bytes:
             wanted_bytes = min(live_bytes + 2 * HEADROOM_BYTES, COUNTER_MAP_BYTES)
             try:
