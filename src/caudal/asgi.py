@@ -40,7 +40,9 @@ class RateLimitMiddleware:
         gate = self.gate
         if scope["type"] not in ("http", "websocket") or (VISIT in scope and gate.has_seen(scope)):
             return await self.app(scope, receive, send)
-        visit = await gate.check_async(AsgiRequest(scope, receive))
+        visit = gate.check(AsgiRequest(scope, receive))
+        if visit.pending:
+            await visit.pending
         exchange = _Exchange(visit, receive, send)
         try:
             if visit.refusal:

@@ -19,7 +19,10 @@ ONE_CALL = 'limits.calls = { rate = "1/minute", per = "ip", match = ["/**"] }\n'
 
 def visit(gate, path="/", headers=()):
     scope = {"path": path, "headers": list(headers), "client": ("203.0.113.9", 1)}
-    return asyncio.run(gate.check_async(AsgiRequest(scope)))
+    visit = gate.check(AsgiRequest(scope))
+    if visit.pending:
+        asyncio.run(visit.pending)
+    return visit
 
 
 def test_middleware_follows_a_new_policy_and_outlives_a_bad_one(limiter_for, policy_file):

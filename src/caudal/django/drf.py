@@ -17,7 +17,7 @@ def throttle(*names: str, **arguments: Any) -> type[BaseThrottle]:
     class Throttle(BaseThrottle):
         def allow_request(self, request: Any, view: Any) -> bool:
             # A refusal is raised, so that the caller gets the policy's answer and not DRF's.
-            limits.require(raw_of(request), limits.find(request))
+            limits.require(raw_of(request._request), limits.find(request))
             return True
 
     return Throttle

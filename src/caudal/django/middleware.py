@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, MutableMapping
-from functools import partial
 from typing import Any
 
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction, sync_to_async
@@ -16,7 +15,7 @@ from caudal.django.streams import leave_after
 from caudal.http.gate import VISIT, Gate, Visit
 from caudal.http.request import Request
 
-_FIND_USER = "caudal.find_user"  # where the scope or environ keeps the way back to Django's request
+_REQUEST = "caudal.django_request"  # where the scope or environ keeps the way back to Django's request
 
 _user_of_async = sync_to_async(user_of)
 
@@ -32,7 +31,7 @@ class RateLimitMiddleware:
         self._is_async = iscoroutinefunction(get_response)
         if self._is_async:
             markcoroutinefunction(self)
-        self._gate = Gate(limiter, can_await=self._is_async, default_readers={USER: _read_user})
+        self._gate = Gate(limiter, can_await=self._is_async, default_readers={USER: self._read_user})
         if counts_by_user(limiter, [name for name, limit in limiter.policy.limits.items() if limit.match]):
             require_authentication_first()
         _ = get_resolver().url_patterns  # imports the views, so that mistakes in their limits show at start-up
@@ -41,9 +40,9 @@ class RateLimitMiddleware:
         gate, raw = self._gate, raw_of(request)
         if VISIT in raw and gate.has_seen(raw):
             return self._get_response(request)
+        raw[_REQUEST] = request
         if self._is_async:
             return self._call_async(request, raw)
-        raw[_FIND_USER] = partial(user_of, request)
         visit, response = gate.check(as_sent(request, raw)), None
         try:
             response = _finished(visit, None if visit.refusal else self._get_response(request))
@@ -56,8 +55,9 @@ class RateLimitMiddleware:
 
     async def _call_async(self, request: HttpRequest, raw: MutableMapping[str, Any]) -> HttpResponseBase:
         gate = self._gate
-        raw[_FIND_USER] = partial(_user_of_async, request)
-        visit, response = await gate.check_async(as_sent(request, raw)), None
+        visit, response = gate.check(as_sent(request, raw)), None
+        if visit.pending:
+            await visit.pending
         try:
             response = _finished(visit, None if visit.refusal else await self._get_response(request))
             if visit.wants_status:
@@ -70,9 +70,8 @@ class RateLimitMiddleware:
     def process_exception(self, request: HttpRequest, error: Exception) -> HttpResponseBase | None:
         return answer_error(request, error)
 
-
-def _read_user(request: Request) -> Any:
-    return request.raw[_FIND_USER]()
+    def _read_user(self, request: Request) -> Any:
+        return (_user_of_async if self._is_async else user_of)(request.raw[_REQUEST])
 
 
 def _finished(visit: Visit, response: HttpResponseBase | None) -> HttpResponseBase:
@@ -81,16 +80,16 @@ def _finished(visit: Visit, response: HttpResponseBase | None) -> HttpResponseBa
         return response_for(visit.refusal)
     assert response is not None
     if visit.decisions and not visit.refusal:
-        for name, value in visit.gate.headers(visit):
-            response.headers[name] = value
+        for header in visit.gate.headers(visit):
+            response.headers._store[header[0]] = header  # Django's checks cost more than our decision
     return response
 
 
 def _part_with(visit: Visit, response: HttpResponseBase | None) -> bool:
     """Whether there are slots to release now. A stream takes them along."""
     raw = visit.request.raw
-    for key in (VISIT, _FIND_USER):  # both lead back to the request, and a cycle would wait for the collector
-        raw.pop(key, None)
+    raw.pop(VISIT, None)  # both lead back to the request, and a cycle would wait for the collector
+    raw.pop(_REQUEST, None)
     if visit.holds_slots and response is not None and response.streaming:
         leave_after(response, visit)
         return False

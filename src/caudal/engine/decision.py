@@ -6,8 +6,10 @@ from typing import Any
 
 from msgspec import Struct
 
+from caudal.engine.ceilings import ceiling_of, meter_for
 from caudal.engine.meters import State
-from caudal.engine.planner import Item, Plan, ceiling_of, meter_for
+from caudal.engine.outline import Item
+from caudal.engine.planner import Plan
 from caudal.engine.steps import NEVER_US, Lease, Outcome
 from caudal.engine.terms import Terms
 from caudal.errors import CaudalError
@@ -47,16 +49,17 @@ class Decision(Struct, eq=False, gc=False):
     def remaining(self) -> dict[str, int]:
         """What each limit has left after this call."""
         remaining: dict[str, int] = {}
-        for item in self.plan.items:
-            room = self.outcome.rooms[len(remaining)]  # quicker than zip
-            if self.allowed and room >= item.amount:
-                room -= item.amount
-            remaining[item.rule.name] = room if room > 0 else 0
+        for item in self.plan.outline.items:
+            index = len(remaining)  # quicker than zip
+            left = self.outcome.rooms[index]
+            if self.allowed and left >= (amount := self.plan.amounts[index]):
+                left -= amount
+            remaining[item.rule.name] = left if left > 0 else 0
         return remaining
 
     @property
     def ceilings(self) -> dict[str, int]:
-        return {item.rule.name: item.ceiling for item in self.plan.items}
+        return {item.rule.name: item.ceiling for item in self.plan.outline.items}
 
     @property
     def reset_after(self) -> dict[str, int]:
@@ -64,7 +67,7 @@ class Decision(Struct, eq=False, gc=False):
         now_us = self.outcome.now_us
         return {
             item.rule.name: whole_seconds(item.meter.reset_us(state, now_us) - now_us)
-            for item, state in zip(self.plan.items, self.outcome.states, strict=False)
+            for item, state in zip(self.plan.outline.items, self.outcome.states, strict=False)
             if item.meter
         }
 
@@ -73,7 +76,7 @@ class Decision(Struct, eq=False, gc=False):
         """Every limit that refused, or "ban"."""
         if self.allowed or self.outcome.unavailable:
             return ()
-        return (BAN,) if self.plan.banned_until_us else self._without_room(shadow=False)
+        return (BAN,) if self.plan.outline.banned_until_us else self._without_room(shadow=False)
 
     @property
     def shadow_refused_by(self) -> tuple[str, ...]:
@@ -85,42 +88,45 @@ class Decision(Struct, eq=False, gc=False):
         """Whole seconds until every limit would admit this call: 0 if allowed, None if it can never fit."""
         if self.allowed:
             return 0
-        plan, outcome, now_us = self.plan, self.outcome, self.outcome.now_us
+        outline, amounts, outcome = self.plan.outline, self.plan.amounts, self.outcome
         if outcome.unavailable:
             return 1
-        if plan.banned_until_us == NEVER_US:
-            return None
-        wait = max(1, whole_seconds(plan.banned_until_us - now_us)) if plan.banned_until_us else 1
-        metered = len(outcome.states)
-        for index in range(metered, len(plan.items)):
-            item = plan.items[index]
-            assert isinstance(item.rule, ConcurrencyLimit | JobKind)
-            if outcome.rooms[index] < item.amount and not item.rule.shadow:
-                if item.ceiling:
-                    wait = max(wait, item.rule.retry_after)
-                elif (change_us := _next_change_us(item.rule.name, item.terms)) == NEVER_US:
-                    return None
-                else:
-                    wait = max(wait, whole_seconds(change_us - now_us))
+        now_us, metered = outcome.now_us, len(outcome.states)
+        wait = self._wait_for_ban_and_slots() if outline.banned_until_us or self.plan.batch.leases else 1
         # Waiting for one limit can land in a window that another has lost to penalties, so go round until
         # all agree.
         index = agreeing = 0
-        while agreeing < metered:
-            item, at_us = plan.items[index], now_us + wait * SECOND_US
-            earliest_us = (
-                at_us if item.rule.shadow else _earliest_us(item, outcome.states[index], at_us, plan.policy)
-            )
-            if earliest_us is None:
-                return None
-            if earliest_us == at_us:
-                index, agreeing = (index + 1) % metered, agreeing + 1
-            else:
-                wait, agreeing = whole_seconds(earliest_us - now_us), 0
+        while agreeing < metered and wait:
+            item, at_us = outline.items[index], now_us + wait * SECOND_US
+            if item.meter and not item.rule.shadow:
+                if item.terms:
+                    earliest_us = _earliest_us(item, outcome.states[index], at_us, amounts[index], outline.policy)
+                else:
+                    earliest_us = item.meter.earliest_us(outcome.states[index], at_us, amounts[index])
+                if earliest_us is None:
+                    return None
+                if earliest_us > at_us:
+                    # Room that has come back stays, unless a grant runs out: then this limit is asked again.
+                    wait, agreeing = whole_seconds(earliest_us - now_us), -1 if item.terms else 0
+            index, agreeing = (index + 1) % metered, agreeing + 1
         return wait
 
+    def _wait_for_ban_and_slots(self) -> int | None:
+        now_us, until_us, wait = self.outcome.now_us, self.plan.outline.banned_until_us, 1
+        for item, room, amount in zip(self.plan.outline.items, self.outcome.rooms, self.plan.amounts, strict=True):
+            if isinstance(item.rule, ConcurrencyLimit | JobKind) and room < amount and not item.rule.shadow:
+                if item.ceiling:
+                    wait = max(wait, item.rule.retry_after)
+                else:
+                    until_us = max(until_us, _next_change_us(item.rule.name, item.terms))
+        return None if until_us == NEVER_US else max(wait, whole_seconds(until_us - now_us))
+
     def _without_room(self, shadow: bool) -> tuple[str, ...]:
-        rooms = zip(self.plan.items, self.outcome.rooms, strict=True)
-        return tuple([item.rule.name for item, room in rooms if room < item.amount and item.rule.shadow == shadow])
+        names = []
+        for index, item in enumerate(self.plan.outline.items):
+            if self.outcome.rooms[index] < self.plan.amounts[index] and item.rule.shadow == shadow:
+                names.append(item.rule.name)
+        return tuple(names)
 
 
 class Refused(CaudalError):
@@ -143,15 +149,13 @@ def _next_change_us(rule: str, terms: tuple[Terms, ...]) -> int:
     return min((held.grants[rule].expires_us for held in terms if rule in held.grants), default=NEVER_US)
 
 
-def _earliest_us(item: Item, state: State | None, from_us: int, policy: Policy) -> int | None:
+def _earliest_us(item: Item, state: State | None, from_us: int, amount: int, policy: Policy) -> int | None:
     """When a rate limit next has room, allowing for grants that run out on the way."""
     rule, meter, terms = item.rule, item.meter, item.terms
     assert meter
     assert isinstance(rule, RateLimit)
     while True:
-        earliest_us = meter.earliest_us(state, from_us, item.amount)
-        if not terms:
-            return earliest_us
+        earliest_us = meter.earliest_us(state, from_us, amount)
         change_us = _next_change_us(rule.name, terms)
         if change_us == NEVER_US or (earliest_us is not None and earliest_us < change_us):
             return earliest_us

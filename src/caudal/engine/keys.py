@@ -22,14 +22,14 @@ MAX_VALUE_LENGTH = 4096
 
 def digest(value: str) -> str:
     """How a secret or very long value is stored and shown."""
-    return DIGEST_PREFIX + sha256(value.encode(errors="surrogatepass")).hexdigest()[:32]
+    return DIGEST_PREFIX + sha256(value.encode("utf-8", "surrogatepass")).hexdigest()[:32]
 
 
 def key_part(dimension: str, value: str) -> bytes:
-    encoded = value.encode(errors="surrogatepass")
-    if len(encoded) > MAX_PLAIN_BYTES:
-        encoded = digest(value).encode()
-    return b"\xff%b=%b" % (dimension.encode(), encoded)
+    part = f"{dimension}={value}".encode("utf-8", "surrogatepass")
+    if len(part) - len(dimension) > MAX_PLAIN_BYTES + 1:
+        return key_part(dimension, digest(value))
+    return SEPARATOR + part
 
 
 def subject_key(subject: Mapping[str, str]) -> bytes:

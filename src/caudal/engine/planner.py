@@ -8,51 +8,35 @@ So plans can be kept for as long as we like, and a raise still holds on the very
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from itertools import cycle
-from typing import Any, TypeVar
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from caudal.engine.keys import SEPARATOR, key_part, slots_prefix
-from caudal.engine.meters import FixedWindow, Meter, SlidingWindow, TokenBucket
-from caudal.engine.steps import NEVER_US, Batch, Check, Lease, LeaseAction, Outcome
-from caudal.engine.subjects import Subjects, Value, counted_by
-from caudal.engine.terms import Terms, allowances, decode_terms
+from caudal.engine.caches import remember
+from caudal.engine.ceilings import api_key_limits
+from caudal.engine.keys import SEPARATOR, key_part
+from caudal.engine.outline import Item, Outline, outline_of
+from caudal.engine.steps import NEVER_US, Batch, Charge, Check, Lease, LeaseAction, Outcome
+from caudal.engine.subjects import Subjects, Value
+from caudal.engine.terms import Terms, decode_terms
 from caudal.errors import CallError, suggest
 from caudal.policy import Policy
-from caudal.policy.model import IP, NEW_KEYS, SEEN, ApiKeyIdentity, JobKind, RateLimit, Rule
-from caudal.policy.units import DAY_US, MAX_AMOUNT, parse_rate
+from caudal.policy.model import IP, JobKind, Rule
+from caudal.policy.units import MAX_AMOUNT
 
 Cost = int | Mapping[str, int] | None
-K = TypeVar("K")
-V = TypeVar("V")
 
 _PLANS_KEPT = 16_384
+_OUTLINES_KEPT = 4096
 _TERMS_KEPT = 100_000
 
 
-class Item(Struct, frozen=True, gc=False):
-    """One rule's part in a plan."""
-
-    rule: Rule
-    key: bytes
-    amount: int
-    ceiling: int
-    meter: Meter | None  # None for a cap on slots
-    terms: tuple[Terms, ...]  # narrowest subject first
-
-
 class Plan(Struct, gc=False):
-    items: tuple[Item, ...]  # in the order of the batch's charges, then its leases
+    outline: Outline
+    amounts: tuple[int, ...]  # for each of its items
     batch: Batch
     subject: dict[str, str]
-    banned_until_us: int
-    exempt: bool
-    policy: Policy
-    wording: Any = None  # the parts of its response headers that never change, kept here by the HTTP layer
 
 
 class Planner:
@@ -60,11 +44,8 @@ class Planner:
         self.policy = policy
         self.subjects = Subjects(policy)
         self.rules = {**policy.rules, **{limit.name: limit for limit in api_key_limits(policy)}}
-        self._prefixes = {name: key_prefix(rule) for name, rule in self.rules.items()}
-        self._meters = {
-            name: meter_for(rule, rule.ceiling) for name, rule in self.rules.items() if isinstance(rule, RateLimit)
-        }
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
+        self._outlines: OrderedDict[Hashable, Outline] = OrderedDict()
         self._one_in_a_few = cycle([True] + [False] * 16)
         self._known: OrderedDict[bytes, tuple[Check, Terms]] = OrderedDict()  # only subjects that have terms
 
@@ -103,108 +84,55 @@ class Planner:
     def _build(self, names: tuple[str, ...], given: Mapping[str, Value], cost: Cost) -> Plan:
         subject = self.subjects.canonical(given)
         exempt = IP in given and self.policy.exempts(str(given[IP]))
-        # Each subject's terms are read once, so that other threads cannot change them half-way.
-        parts, assumed = {}, {}
-        for dimension, value in subject.items():
-            part = parts[dimension] = key_part(dimension, value)
-            assumed[part] = self._known.get(part)
+        outline = self._outlines.get((names, exempt, *subject)) or self._outline(names, exempt, subject)
+        amounts = outline.amounts if cost is None else _amounts(outline, names, cost)
 
-        counters, charges, caps = [], [], []
-        for name, amount in checked_costs(names, cost).items():
-            rule = self.rules.get(name) or self.rule(name)
-            if len(rule.per) == 1 and rule.per[0] in parts:
-                scope = parts[rule.per[0]]
-                terms: tuple[Terms, ...] = (held[1],) if (held := assumed[scope]) else ()
+        scopes = []
+        for dimension in subject:
+            scopes.append(key_part(dimension, subject[dimension]))
+        for places in outline.combinations:
+            scopes.append(b"".join([scopes[place] for place in places]) or SEPARATOR)
+
+        checks: list[Check] = []
+        terms = {}
+        for scope in scopes:
+            if known := self._known.get(scope):  # read once, so that other threads cannot change it half-way
+                terms[len(checks)] = known[1]
+            checks.append(known[0] if known else (scope, None, NEVER_US))
+        if terms:
+            outline = outline.on_terms(terms)
+
+        charges: list[Charge] = []
+        leases = []
+        for item in outline.items:
+            key = item.prefix + scopes[item.scopes[0]]
+            if item.meter:
+                charges.append((key, item.meter, amounts[len(charges)]))
             else:
-                ordered = [parts[dimension] for dimension in counted_by(rule, subject)] or [SEPARATOR]
-                scope = b"".join(ordered)
-                assumed.setdefault(scope, self._known.get(scope))
-                terms = tuple([held[1] for key in dict.fromkeys([scope, ordered[0]]) if (held := assumed[key])])
-            key = self._prefixes[name] + scope
-            ceiling = ceiling_of(rule, terms, self.policy)[0] if terms else rule.ceiling
-            if isinstance(rule, RateLimit):
-                meter = self._meters[name] if ceiling == rule.ceiling else meter_for(rule, ceiling)
-                if exempt:
-                    meter, amount = replace(meter, shadow=True), 0
-                elif amount is None:
-                    amount = rule.cost
-                counters.append(Item(rule, key, amount, meter.ceiling, meter, terms))
-                charges.append((key, meter, amount))
-            else:
-                caps.append(Item(rule, key, 0 if exempt else 1, ceiling, None, terms))
+                leases.append(_lease(key, item, exempt))
+        batch = Batch(tuple(checks), tuple(charges), tuple(leases), (), outline.banned_until_us > 0, True)
+        return Plan(outline, amounts, batch, subject)
 
-        checks, banned_until_us = [], 0
-        for scope, held in assumed.items():
-            checks.append(held[0] if held else (scope, None, NEVER_US))
-            if held and not exempt:
-                banned_until_us = max(banned_until_us, held[1].banned_until_us)
-        leases = tuple(map(_lease_for, caps)) if caps else ()
-        batch = Batch(tuple(checks), tuple(charges), leases, dry_run=banned_until_us > 0, degradable=True)
-        return Plan(tuple(counters + caps), batch, subject, banned_until_us, exempt, self.policy)
+    def _outline(self, names: tuple[str, ...], exempt: bool, subject: Mapping[str, str]) -> Outline:
+        outline = outline_of(list(map(self.rule, checked_costs(names, None))), subject, exempt, self.policy)
+        remember(self._outlines, (names, exempt, *subject), outline, _OUTLINES_KEPT)
+        return outline
 
 
-def ceiling_of(rule: Rule, terms: Sequence[Terms], policy: Policy) -> tuple[int, str]:
-    """The ceiling in force, and where it comes from: a grant beats a plan, which beats the default."""
-    for allowance, source in allowances(rule.name, terms, policy.plans):
-        if allowance.ceiling is not None:
-            return allowance.ceiling, source
-    return rule.ceiling, "default"
-
-
-def meter_for(limit: RateLimit, ceiling: int) -> Meter:
-    period = limit.rate.period
-    shadow, durable = limit.shadow, period.length_us >= DAY_US
-    if limit.algorithm == "fixed-window":
-        penalize = limit.penalize_retries
-        return FixedWindow(ceiling=ceiling, period=period, penalize=penalize, shadow=shadow, durable=durable)
-    if limit.algorithm == "sliding-window":
-        return SlidingWindow(ceiling=ceiling, period=period, shadow=shadow, durable=durable)
-    # A burst grows and shrinks with the rate.
-    burst = min(-(-limit.burst * ceiling // limit.ceiling), MAX_AMOUNT) if limit.burst else ceiling
-    return TokenBucket(ceiling=burst, refill=ceiling, period=period, shadow=shadow, durable=durable)
-
-
-def api_key_limits(policy: Policy) -> list[RateLimit]:
-    """Caudal's own limits on invented API keys: what is new counts against the address, and is then noted."""
-    dimensions = [name for name, how in policy.identities.items() if isinstance(how, ApiKeyIdentity)]
-    if not dimensions:
-        return []
-    new, noted = policy.new_keys_rate, parse_rate(f"{MAX_AMOUNT}/hour")
-    return [
-        RateLimit(name=NEW_KEYS, ceiling=new.amount, rate=new, per=(IP,), refusal=policy.refusal),
-        *(
-            RateLimit(
-                name=SEEN + name,
-                ceiling=noted.amount,
-                rate=noted,
-                per=(name,),
-                algorithm="sliding-window",
-                shadow=True,
-            )
-            for name in dimensions
-        ),
-    ]
-
-
-def key_prefix(rule: Rule) -> bytes:
-    """It holds the algorithm and period, which give a state its meaning, and never the amount."""
-    if isinstance(rule, RateLimit):
-        return f"{rule.name}/{rule.algorithm[0]}{rule.rate.period}".encode()
-    return slots_prefix(rule.name)
-
-
-def checked_costs(names: Sequence[str], cost: Cost) -> dict[str, int | None]:
+def checked_costs(names: Collection[str], cost: Cost) -> Mapping[str, int | None]:
     """The cost for each name, once; None where the call does not say."""
     if not names:
         raise CallError("The call names no limit.")
     if cost is None:
         return dict.fromkeys(names)
-    costs = cost if isinstance(cost, Mapping) else dict.fromkeys(names, cost)
-    for name, amount in costs.items():
-        if name not in names:
+    if isinstance(cost, int) or not isinstance(cost, Mapping):  # the first is much the quicker to tell
+        return dict.fromkeys(names, checked_amount("cost", cost))
+    costs = dict.fromkeys(names)
+    for name, amount in cost.items():
+        if name not in costs:
             raise CallError(f"cost names {name!r:.80}, which is not in this call. {suggest(str(name), names)}")
-        checked_amount("cost", amount)
-    return {name: costs.get(name) for name in names}
+        costs[name] = checked_amount("cost", amount)
+    return costs
 
 
 def checked_amount(what: str, amount: object) -> int:
@@ -213,15 +141,16 @@ def checked_amount(what: str, amount: object) -> int:
     return amount
 
 
-def remember(cache: OrderedDict[K, V], key: K, value: V, most: int) -> None:
-    """Keep a bounded cache, dropping one old entry at a time so that nobody waits for a purge."""
-    cache[key] = value
-    if len(cache) > most:
-        with suppress(KeyError):  # another thread got there first
-            cache.popitem(last=False)
+def _amounts(outline: Outline, names: tuple[str, ...], cost: Cost) -> tuple[int, ...]:
+    costs, amounts = checked_costs(names, cost), list(outline.amounts)
+    for index, item in enumerate(outline.items):
+        if item.meter and not outline.exempt and (amount := costs[item.rule.name]) is not None:
+            amounts[index] = amount
+    return tuple(amounts)
 
 
-def _lease_for(item: Item) -> Lease:
-    action = LeaseAction.ACQUIRE if item.amount else LeaseAction.COUNT
-    durable = isinstance(item.rule, JobKind)
-    return Lease(item.key, action, ceiling=item.ceiling, shadow=item.rule.shadow, durable=durable)
+def _lease(key: bytes, item: Item, exempt: bool) -> Lease:
+    action = LeaseAction.COUNT if exempt else LeaseAction.ACQUIRE
+    return Lease(
+        key, action, ceiling=item.ceiling, shadow=item.rule.shadow, durable=isinstance(item.rule, JobKind)
+    )

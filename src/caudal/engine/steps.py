@@ -57,7 +57,7 @@ class Write(Struct, frozen=True, gc=False):
     expires_us: int = NEVER_US
 
 
-class Batch(Struct, frozen=True, gc=False):
+class Batch(Struct, gc=False):
     checks: tuple[Check, ...] = ()
     charges: tuple[Charge, ...] = ()
     leases: tuple[Lease, ...] = ()
@@ -67,6 +67,9 @@ class Batch(Struct, frozen=True, gc=False):
     degradable: bool = False
     # Follows up a degraded decision, so it belongs where that was counted.
     degraded: bool = False
+    # The embedded store's note of when these checks held, so that it need not read the records on each use.
+    held_at: int = -1
+    held_until_us: int = 0
 
 
 class Outcome(Struct, gc=False):

@@ -1,6 +1,7 @@
 """One request's way through Caudal. Every adapter does the same four things with a Gate.
 
-visit = gate.check(request)    the guard, then the limits that match; send visit.refusal if there is one
+visit = gate.check(request)    the guard, then the limits that match; await visit.pending if there is one,
+                               and then send visit.refusal if there is one
 gate.headers(visit)            add them to the application's response
 gate.answered(visit, status)   when the status is known, if visit.wants_status
 gate.leave(visit)              however the request ends, if visit.holds_slots
@@ -17,7 +18,7 @@ from msgspec import Struct
 
 from caudal.engine.decision import Decision, Refused
 from caudal.engine.keys import BY_ADDRESS, MAX_VALUE_LENGTH
-from caudal.engine.planner import Cost
+from caudal.engine.planner import Cost, Planner
 from caudal.errors import CallError, PolicyError, StoreUnavailable
 from caudal.http.callers import Address, Callers
 from caudal.http.guard import Guard, Trip
@@ -32,8 +33,11 @@ from caudal.limiter.jobs import start_listener
 from caudal.limiter.programs import Program, run, run_async
 from caudal.policy import Policy
 from caudal.policy.model import BAN, IP, NEW_KEYS, ApiKeyIdentity, JobKind, RateLimit
+from caudal.stores.embedded import EmbeddedStore
 
 VISIT = "caudal.visit"  # where the scope or environ keeps it
+
+Lookups = tuple[tuple[str, Awaitable[Any]], ...]  # dimensions whose callers are still being found
 
 
 class Visit(Struct, eq=False):
@@ -42,7 +46,9 @@ class Visit(Struct, eq=False):
     gate: Gate
     request: Request
     address: Address
-    wants_status: bool
+    waived: bool = False  # no limit applies to it, however it is named
+    wants_status: bool = False
+    pending: Awaitable[None] | None = None  # the rest of the check, if it has to wait
     decisions: list[Decision] = []
     refusal: Response | None = None
     holds_slots: bool = False
@@ -50,7 +56,7 @@ class Visit(Struct, eq=False):
 
     def note_job(self, started: Decision) -> None:
         """Only the latest is kept, as a handler may start any number."""
-        others = [earlier for earlier in self.decisions if not isinstance(earlier.plan.items[-1].rule, JobKind)]
+        others = [other for other in self.decisions if not isinstance(other.plan.outline.items[-1].rule, JobKind)]
         self.decisions = [*others, started]
 
 
@@ -61,6 +67,7 @@ class Gate:
         self.limiter = limiter
         self._can_await, self._default_readers = can_await, default_readers or {}
         self._readers: dict[str, Reader] = {}
+        self._store_is_remote = not isinstance(limiter.store, EmbeddedStore)
         self.follow_policy()
         limiter.followers.add(self)
 
@@ -74,7 +81,6 @@ class Gate:
         self._admission = limiter.admission
         self._readers = {**self._default_readers, **readers_for(limiter, self.callers, self._readers)}
         self._seen_keys = SeenKeys(limiter)
-        self._counts_errors = bool(self.guard and self.guard.counts_errors)
         self._by_status = {
             name: limit.count_statuses
             for name, limit in policy.limits.items()
@@ -86,35 +92,74 @@ class Gate:
         self._reject_what_cannot_be_enforced()
 
     def check(self, request: Request) -> Visit:
-        visit, names, parameters = self._arrive(request)
-        if names:
-            self.charge(visit, names, parameters)
+        address = self.callers.address(request)
+        visit = request.raw[VISIT] = Visit(self, request, address)
+        if self.policy.jobs:
+            start_listener.set(None if address.exempt else visit.note_job)
+        if address.exempt:
+            visit.waived = True
+            return visit
+        if self.guard:
+            if trip := self.guard.on_request(address.counted):
+                visit.refusal = self.flood_refusal(request, trip)
+                return visit
+            visit.wants_status = self.guard.counts_errors
+        if request.method == "OPTIONS" and _is_preflight(request, self._credential_headers):
+            visit.waived = True
+            return visit
+        try:
+            route = self.routes.of(request)
+        except PathTooLong as error:
+            visit.refusal = self.refusals.problem(request, HTTPStatus.REQUEST_URI_TOO_LONG, str(error))
+            return visit
+        if route.names:
+            given = route.parameters
+            if given:  # a caller chooses the path, so it never stands in for an identity
+                given = {name: given[name] for name in given if name not in self._readers and name != IP}
+            visit.pending = self.charge(visit, route.names, given, None, self._can_await)
         return visit
 
-    async def check_async(self, request: Request) -> Visit:
-        visit, names, parameters = self._arrive(request)
-        if names:
-            await self.charge_async(visit, names, parameters)
-        return visit
+    def charge(
+        self, visit: Visit, names: tuple[str, ...], given: Mapping[str, Any], cost: Cost, can_await: bool
+    ) -> Awaitable[None] | None:
+        """Charge limits for this visit. Dimensions that are not `given` come from the request.
 
-    def charge(self, visit: Visit, names: tuple[str, ...], given: Mapping[str, Any], cost: Cost = None) -> None:
-        """Charge limits for this visit. Dimensions that are not `given` come from the request."""
+        With `can_await` it never blocks: if there is a store or a lookup to wait for, it returns the rest.
+        """
         planner, seen_keys = self._admission.planner, self._seen_keys  # a reload may replace them meanwhile
-        subject, pending = self._identify(visit, names, given)
-        for dimension, lookup in pending:
-            self._name(visit, subject, dimension, _waited_for(lookup, dimension))
+        subject: dict[str, Any] = {IP: visit.address.counted}
+        lookups: Lookups = ()
+        for dimension in self._dimensions.get(names) or self._dimensions_of(names):
+            if dimension in given:
+                _name(subject, dimension, given[dimension])
+            elif dimension in self._readers:
+                caller = self._readers[dimension](visit.request)
+                if caller.__class__ is str or not isinstance(caller, Awaitable):
+                    visit.named |= _name(subject, dimension, caller)
+                elif can_await:
+                    lookups += ((dimension, caller),)
+                else:
+                    visit.named |= _name(subject, dimension, _waited_for(caller, dimension))
+        if can_await and (lookups or self._store_is_remote):
+            return self._charge_async(visit, names, subject, cost, lookups, planner, seen_keys)
         if keys := seen_keys.dimensions and seen_keys.unsure_of(subject):
             cost = _only_for(names, cost)
             names += run(self.limiter.store, seen_keys.limits_for(keys))
         self._decided(visit, self._admission.decide(names, subject, cost, True, planner), keys)
+        return None
 
-    async def charge_async(
-        self, visit: Visit, names: tuple[str, ...], given: Mapping[str, Any], cost: Cost = None
+    async def _charge_async(
+        self,
+        visit: Visit,
+        names: tuple[str, ...],
+        subject: dict[str, Any],
+        cost: Cost,
+        lookups: Lookups,
+        planner: Planner,
+        seen_keys: SeenKeys,
     ) -> None:
-        planner, seen_keys = self._admission.planner, self._seen_keys
-        subject, pending = self._identify(visit, names, given)
-        for dimension, lookup in pending:
-            self._name(visit, subject, dimension, await lookup)
+        for dimension, lookup in lookups:
+            visit.named |= _name(subject, dimension, await lookup)
         if keys := seen_keys.dimensions and seen_keys.unsure_of(subject):
             cost = _only_for(names, cost)
             names += await run_async(self.limiter.store, seen_keys.limits_for(keys))
@@ -169,66 +214,6 @@ class Gate:
             self.policy.path is not None and self.policy.path == limiter.policy.path
         )
 
-    def waives(self, visit: Visit) -> bool:
-        """Whether no limit applies to this request, however it is named."""
-        request = visit.request
-        return visit.address.exempt or (
-            request.method == "OPTIONS" and _is_preflight(request, self._credential_headers)
-        )
-
-    def _arrive(self, request: Request) -> tuple[Visit, tuple[str, ...], Mapping[str, str]]:
-        address = self.callers.address(request)
-        visit = request.raw[VISIT] = Visit(self, request, address, self._counts_errors and not address.exempt)
-        if self.policy.jobs:
-            start_listener.set(None if address.exempt else visit.note_job)
-        if address.exempt:
-            return visit, (), {}
-        if self.guard and (trip := self.guard.on_request(address.counted)):
-            visit.refusal, visit.wants_status = self.flood_refusal(request, trip), False
-            return visit, (), {}
-        if request.method == "OPTIONS" and _is_preflight(request, self._credential_headers):
-            return visit, (), {}
-        try:
-            route = self.routes.of(request)
-        except PathTooLong as error:
-            visit.refusal = self.refusals.problem(request, HTTPStatus.REQUEST_URI_TOO_LONG, str(error))
-            return visit, (), {}
-        if route.parameters:  # a caller chooses the path, so it never stands in for an identity
-            return (
-                visit,
-                route.names,
-                {k: v for k, v in route.parameters.items() if k not in self._readers and k != IP},
-            )
-        return visit, route.names, route.parameters
-
-    def _identify(
-        self, visit: Visit, names: tuple[str, ...], given: Mapping[str, Any]
-    ) -> tuple[dict[str, Any], list[tuple[str, Any]]]:
-        """The subject, and the dimensions that are still being looked up."""
-        subject: dict[str, Any] = {IP: visit.address.counted}
-        pending = []
-        for dimension in self._dimensions.get(names) or self._dimensions_of(names):
-            if dimension in given:
-                self._name(None, subject, dimension, given[dimension])
-            elif reader := self._readers.get(dimension):
-                caller = reader(visit.request)
-                if caller.__class__ is not str and isinstance(caller, Awaitable):
-                    pending.append((dimension, caller))
-                else:
-                    self._name(visit, subject, dimension, caller)
-        return subject, pending
-
-    @staticmethod
-    def _name(visit: Visit | None, subject: dict[str, Any], dimension: str, caller: Any) -> None:
-        """Nobody goes uncounted: without a usable name, the address stands in."""
-        if caller is None or (isinstance(caller, str) and not 0 < len(caller) <= MAX_VALUE_LENGTH):
-            if dimension != IP:
-                subject[dimension + BY_ADDRESS] = subject[IP]
-        else:
-            subject[dimension] = caller
-            if visit:
-                visit.named = True
-
     def _dimensions_of(self, names: tuple[str, ...]) -> tuple[str, ...]:
         rules = map(self._admission.planner.rule, names)
         dimensions = self._dimensions[names] = tuple({name: None for rule in rules for name in rule.per})
@@ -241,7 +226,7 @@ class Gate:
             return
         if decision.leases:
             visit.holds_slots = True
-        if self._by_status and any(item.rule.name in self._by_status for item in decision.plan.items):
+        if self._by_status and any(item.rule.name in self._by_status for item in decision.plan.outline.items):
             visit.wants_status = True
         if new_keys:
             self._seen_keys.note(new_keys)
@@ -252,13 +237,13 @@ class Gate:
     def _note_status(self, visit: Visit, status: int) -> bool:
         """Count an error against the guard, and say whether `count_statuses` may have charges to give back."""
         visit.wants_status = False
-        if self.guard and self._counts_errors and 400 <= status < 500 and not _is_own_quota(visit):
+        if self.guard and self.guard.counts_errors and 400 <= status < 500 and not _is_own_quota(visit):
             self.guard.on_error(visit.address.counted)
         return status < 500 and bool(self._by_status)
 
     def _give_back(self, visit: Visit, status: int) -> Program[None]:
         for decision in visit.decisions:
-            names = [item.rule.name for item in decision.plan.items]
+            names = [item.rule.name for item in decision.plan.outline.items]
             if free := [name for name in names if status not in self._by_status.get(name, (status,))]:
                 yield from settlement(decision, dict.fromkeys(free, 0))
 
@@ -281,6 +266,16 @@ def unreadable_dimensions(policy: Policy, readable: Collection[str]) -> Iterator
                 f'Add it under [identity], pass identity={{"{dimension}": ...}}, '
                 f"or put {{{dimension}}} in the pattern."
             )
+
+
+def _name(subject: dict[str, Any], dimension: str, caller: Any) -> bool:
+    """Whether the name is usable. If not, the address stands in, so that nobody goes uncounted."""
+    if caller is None or (isinstance(caller, str) and not 0 < len(caller) <= MAX_VALUE_LENGTH):
+        if dimension != IP:
+            subject[dimension + BY_ADDRESS] = subject[IP]
+        return False
+    subject[dimension] = caller
+    return True
 
 
 def _is_preflight(request: Request, credential_headers: list[str]) -> bool:

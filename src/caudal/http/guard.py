@@ -72,17 +72,17 @@ class Guard:
         self._plan = lru_cache(_PLANS_KEPT)(self._build_plan)
 
     def on_request(self, address: str) -> Trip | None:
-        trip = self.count(address, request_rate=1, error_rate=0)
+        trip = self.count(address, ("request_rate",), ("error_rate",))
         if trip and self.counts_errors:  # the refusal is an error too, which may make the wait longer
-            trip = Trip(trip.trigger, self._longer(trip, self.count(address, request_rate=0, error_rate=1)))
+            trip = Trip(trip.trigger, self._longer(trip, self.count(address, ("error_rate",), ("request_rate",))))
         return trip
 
     def on_error(self, address: str) -> None:
-        self.count(address, error_rate=1)
+        self.count(address, ("error_rate",))
 
-    def count(self, address: str, **amounts: int) -> Trip | None:
-        """Add 1 to these triggers' tallies, or with 0 only look. The first that is over its rate trips."""
-        triggers, batch = self._plan(address, **amounts)
+    def count(self, address: str, counted: tuple[str, ...], looked_at: tuple[str, ...] = ()) -> Trip | None:
+        """Add 1 to the tallies that are `counted`. The first of all these that is over its rate trips."""
+        triggers, batch = self._plan(address, counted, looked_at)
         if not triggers:
             return None
         outcome = self._store.apply(batch)
@@ -99,10 +99,14 @@ class Guard:
             watcher(trip.trigger)
         return MESSAGES[trip.trigger]
 
-    def _build_plan(self, address: str, **amounts: int) -> tuple[list[str], Batch]:
+    def _build_plan(
+        self, address: str, counted: tuple[str, ...], looked_at: tuple[str, ...]
+    ) -> tuple[list[str], Batch]:
         subject = key_part(IP, address)
-        tallies = {trigger: self._tallies[trigger] for trigger in amounts if trigger in self._tallies}
-        charges = [(prefix + subject, tally, amounts[trigger]) for trigger, (prefix, tally) in tallies.items()]
+        tallies = {trigger: self._tallies[trigger] for trigger in counted + looked_at if trigger in self._tallies}
+        charges = [
+            (prefix + subject, tally, int(trigger in counted)) for trigger, (prefix, tally) in tallies.items()
+        ]
         return list(tallies), Batch(charges=tuple(charges))
 
     def _wait_for(self, triggers: list[str], outcome: Outcome) -> int | None:

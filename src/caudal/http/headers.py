@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from caudal.engine.decision import Decision
 from caudal.engine.meters import Meter, TokenBucket
-from caudal.engine.planner import Item, Plan
+from caudal.engine.outline import Item, Outline
 from caudal.policy.model import NEW_KEYS
 from caudal.policy.units import SECOND_US, whole_seconds
 
@@ -17,38 +17,38 @@ NAMES = ("ratelimit", "ratelimit-policy", "x-ratelimit-limit", "x-ratelimit-rema
 
 _LARGEST = 10**15 - 1  # that a structured field can hold
 
-# A plan's `RateLimit-Policy`, its `RateLimit` with gaps for the numbers, and where each number comes from.
-Wording = tuple[str, str, list[tuple[int, int, Meter | None]]]
+# An outline's `RateLimit-Policy`, and for each limit in its `RateLimit`: its index, its start and its meter.
+Wording = tuple[str, list[tuple[int, str, Meter | None]]]
 
 
 def limit_headers(decisions: Sequence[Decision], with_x_ratelimit: bool) -> Headers:
-    headers: Headers = []
+    limits = policies = ""
     for decision in decisions:
-        policy, template, shown = decision.plan.wording or _word(decision.plan)
-        outcome, numbers = decision.outcome, []
-        for index, amount, meter in shown:
-            left = outcome.rooms[index] - amount if decision.allowed else outcome.rooms[index]
-            numbers.append(left if 0 <= left <= _LARGEST else _LARGEST * (left > 0))
-            if meter:
-                numbers.append(
-                    -((outcome.now_us - meter.reset_us(outcome.states[index], outcome.now_us)) // SECOND_US)
-                )
+        plan, outcome = decision.plan, decision.outcome
+        policy, shown = plan.outline.wording or _word(plan.outline)
         if shown:
-            limit = template % tuple(numbers)
-            if headers:
-                limit, policy = f"{headers[0][1]}, {limit}", f"{headers[1][1]}, {policy}"
-            headers = [("ratelimit", limit), ("ratelimit-policy", policy)]
+            policies = f"{policies}, {policy}" if policies else policy
+        for index, start, meter in shown:
+            left = outcome.rooms[index] - plan.amounts[index] if decision.allowed else outcome.rooms[index]
+            if not 0 <= left <= _LARGEST:
+                left = _LARGEST * (left > 0)
+            if limits:
+                limits += ", "
+            if meter:
+                reset_us = meter.reset_us(outcome.states[index], outcome.now_us)
+                limits += f"{start}{left};t={-((outcome.now_us - reset_us) // SECOND_US)}"
+            else:
+                limits += f"{start}{left}"
+    headers = [("ratelimit", limits), ("ratelimit-policy", policies)] if limits else []
     return headers + _x_ratelimit(decisions) if with_x_ratelimit else headers
 
 
-def _word(plan: Plan) -> Wording:
-    policies, templates, shown = [], [], []
-    for index, item in enumerate(plan.items):
-        if _is_shown(item):
-            policies.append(_policy(item))
-            templates.append(f'"{item.rule.name}";r=%d;t=%d' if item.meter else f'"{item.rule.name}";r=%d')
-            shown.append((index, item.amount, item.meter))
-    plan.wording = wording = ", ".join(policies), ", ".join(templates), shown
+def _word(outline: Outline) -> Wording:
+    shown = {index: item for index, item in enumerate(outline.items) if _is_shown(item)}
+    outline.wording = wording = (
+        ", ".join(map(_policy, shown.values())),
+        [(index, f'"{item.rule.name}";r=', item.meter) for index, item in shown.items()],
+    )
     return wording
 
 
@@ -72,7 +72,7 @@ def _x_ratelimit(decisions: Sequence[Decision]) -> Headers:
     readings = [
         (decision.remaining[item.rule.name], -item.meter.reset_us(state, decision.outcome.now_us), item.ceiling)
         for decision in decisions
-        for item, state in zip(decision.plan.items, decision.outcome.states, strict=False)
+        for item, state in zip(decision.plan.outline.items, decision.outcome.states, strict=False)
         if item.meter and _is_shown(item)
     ]
     if not readings:

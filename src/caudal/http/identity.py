@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+from caudal.engine.caches import remember
 from caudal.engine.keys import MAX_VALUE_LENGTH, digest
-from caudal.engine.planner import remember
 from caudal.http.callers import Callers
 from caudal.http.request import Request
 from caudal.limiter import Limiter
@@ -65,7 +65,7 @@ class SeenKeys:
         """The limits to add to the request's own."""
         sightings = tuple(SEEN + dimension for dimension in keys)
         plan, outcome = yield from preview(self._planner, sightings, keys, 0)
-        is_new = any(room == item.ceiling for item, room in zip(plan.items, outcome.rooms, strict=True))
+        is_new = any(room == item.ceiling for item, room in zip(plan.outline.items, outcome.rooms, strict=True))
         return (*sightings, NEW_KEYS) if is_new else sightings
 
     def note(self, keys: Mapping[str, Any]) -> None:

@@ -29,25 +29,29 @@ class NamedLimits:
         self._constants = {key: argument for key, argument in arguments.items() if not callable(argument)}
 
     def find(self, *context: Any) -> dict[str, Any]:
-        return {key: finder(*context) for key, finder in self.finders.items()}
+        found = {}
+        for key in self.finders:
+            found[key] = self.finders[key](*context)
+        return found
 
-    def require(self, raw_request: Mapping[str, Any], found: Mapping[str, Any]) -> Decision | None:
+    def require(self, raw_request: Mapping[str, Any], found: dict[str, Any]) -> Decision | None:
         """Charge those that this request has not paid yet, or raise Refused. None if there are none."""
         visit, names, given, cost = self._due(raw_request, found)
         if not names:
             return None
-        visit.gate.charge(visit, names, given, cost)
+        visit.gate.charge(visit, names, given, cost, False)
         return _allowed(visit.decisions[-1])
 
-    async def require_async(self, raw_request: Mapping[str, Any], found: Mapping[str, Any]) -> Decision | None:
+    async def require_async(self, raw_request: Mapping[str, Any], found: dict[str, Any]) -> Decision | None:
         visit, names, given, cost = self._due(raw_request, found)
         if not names:
             return None
-        await visit.gate.charge_async(visit, names, given, cost)
+        if pending := visit.gate.charge(visit, names, given, cost, True):
+            await pending
         return _allowed(visit.decisions[-1])
 
     def _due(
-        self, raw_request: Mapping[str, Any], found: Mapping[str, Any]
+        self, raw_request: Mapping[str, Any], found: dict[str, Any]
     ) -> tuple[Visit, tuple[str, ...], dict[str, Any], Cost]:
         visit: Visit | None = raw_request.get(VISIT)
         if visit is None or not visit.gate.enforces(self.limiter):
@@ -55,16 +59,16 @@ class NamedLimits:
                 f'"{self.names[0]}" cannot be charged: this request did not come through the middleware of '
                 f"{self.limiter.policy.source}. Call init_app(app), or in Django list it in MIDDLEWARE."
             )
-        given = {**self._constants, **found}
+        given = self._constants | found
         cost = given.pop(COST, None)
-        names = () if visit.gate.waives(visit) else self.names
+        names = () if visit.waived else self.names
         if visit.decisions:
-            paid = {item.rule.name for decision in visit.decisions if decision for item in decision.plan.items}
+            paid = {name for decision in visit.decisions if decision for name in decision.ceilings}
             names = tuple([name for name in names if name not in paid])
             if isinstance(cost, Mapping):
                 cost = {name: amount for name, amount in cost.items() if name not in paid}
-        for key, caller in found.items():
-            if caller and key not in (IP, COST):
+        for key in found:
+            if found[key] and key != IP and key != COST:
                 visit.named = True
         return visit, names, given, cost
 

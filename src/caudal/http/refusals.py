@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import socket
 from collections.abc import Callable
+from functools import lru_cache, partial
 from http import HTTPStatus
 from typing import NamedTuple
 from urllib.parse import quote
@@ -21,6 +22,8 @@ _JSON = "application/json"
 _PROBLEM = "application/problem+json"
 _READABLE_BY_PAGES = ", ".join(["retry-after", *limit_header.NAMES])
 _LONGEST_INSTANCE = 2048
+
+_quoted = lru_cache(256)(partial(quote, safe="/:@!$&'()*+,;=", errors="replace"))  # a flood repeats its paths
 
 
 class Response(NamedTuple):
@@ -114,5 +117,5 @@ class Refusals:
 
 
 def _problem(kind: str, title: str, status: int, detail: str, request: Request) -> dict[str, object]:
-    path = quote(request.path[:_LONGEST_INSTANCE], safe="/:@!$&'()*+,;=", errors="replace")
+    path = _quoted(request.path[:_LONGEST_INSTANCE])
     return {"type": kind, "title": title, "status": status, "detail": detail, "instance": path}

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import re
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from urllib.parse import unquote
 
 from msgspec import Struct
 
+from caudal.engine.caches import remember
 from caudal.engine.keys import MAX_PLAIN_BYTES, digest
-from caudal.engine.planner import remember
 from caudal.http.request import Request
 from caudal.policy import Policy
 from caudal.policy.model import RequestLimit
@@ -35,6 +36,10 @@ class PathTooLong(Exception):
 class Route(Struct, frozen=True, gc=False):
     names: tuple[str, ...]  # in the policy's order
     parameters: dict[str, str]  # the {segments} that those limits count by
+
+
+# A route without its parameters, and where each of those is: in which reading, and in which segment.
+Match = tuple[Route, dict[str, tuple[int, int]]]
 
 
 class _Branch:
@@ -83,6 +88,9 @@ class Routes:
                 self._excludes.add(list(pattern.segments), limit, pattern)
         patterns = [pattern for limit in policy.limits.values() for pattern in (*limit.match, *limit.exclude)]
         self._methods_matter = any(pattern.methods for pattern in patterns)
+        self._named = {"", *(segment.casefold() for pattern in patterns for segment in pattern.segments)}
+        self._depth = max((len(pattern.segments) for pattern in patterns), default=0)
+        self._match_shapes: Callable[..., Match] = lru_cache(_ROUTES_KEPT)(self._match_plain)
         self._kept: OrderedDict[tuple[str, str, str, str], Route] = OrderedDict()
 
     def of(self, request: Request) -> Route:
@@ -103,34 +111,57 @@ class Routes:
 
     def find(self, method: str, path: str, encoded_path: str = "", mount: str = "") -> Route:
         """`method` may be several, with commas. A pattern may be written with the mount or without it."""
-        methods = set(method.upper().replace(" ", "").split(","))
         paths = [path, path.removeprefix(mount.rstrip("/")) or "/"] if mount else [path]
         if encoded_path or _ODD.search(path):
             spellings = [*paths, encoded_path, encoded_path.removeprefix(mount)] if encoded_path else paths
             readings = [reading for spelling in dict.fromkeys(spellings) for reading in _readings(spelling)]
-            excluded = set()
+            route, places = self._match(_methods(method), readings, set())
         else:
+            match = self._match_shapes if len(method) <= _LONGEST_KEPT else self._match_plain
+            route, places = match(method, *map(self._shape, paths))
+            if not places:
+                return route
             readings = [_segments(spelling.casefold()) for spelling in paths]
-            excluded = self._excluded(methods, paths)
+        return Route(route.names, {name: _short(readings[one][index]) for name, (one, index) in places.items()})
 
-        names, parameters = set(), dict[str, str]()
-        for segments in readings:
+    def _shape(self, path: str) -> str:
+        """Without what no pattern names, so that /items/17 and /items/18 are matched only once."""
+        shape = path.split("/", self._depth + 1)
+        for index, segment in enumerate(shape):
+            if segment.casefold() not in self._named:
+                shape[index] = ONE_SEGMENT
+        return "/".join(shape)
+
+    def _match_plain(self, method: str, *paths: str) -> Match:
+        methods = _methods(method)
+        return self._match(methods, [_segments(path.casefold()) for path in paths], self._excluded(methods, paths))
+
+    def _match(self, methods: set[str], readings: list[list[str]], excluded: set[str]) -> Match:
+        names, places = set(), dict[str, tuple[int, int]]()
+        for reading, segments in enumerate(readings):
             for limit, pattern in self._matches.find(segments):
                 if limit.name not in excluded and not (pattern.methods and pattern.methods.isdisjoint(methods)):
                     names.add(limit.name)
                     for name, index in pattern.parameters:
                         if name in limit.per:
-                            value = segments[index]
-                            parameters.setdefault(name, digest(value) if len(value) > MAX_PLAIN_BYTES else value)
-        return Route(tuple(sorted(names, key=self._order.__getitem__)), parameters)
+                            places.setdefault(name, (reading, index))
+        return Route(tuple(sorted(names, key=self._order.__getitem__)), {}), places
 
-    def _excluded(self, methods: set[str], paths: list[str]) -> set[str]:
+    def _excluded(self, methods: set[str], paths: Sequence[str]) -> set[str]:
         return {
             limit.name
             for path in paths
             for limit, pattern in self._excludes.find(_segments(path))
             if not pattern.methods or methods <= pattern.methods
         }
+
+
+def _methods(text: str) -> set[str]:
+    return set(text.upper().replace(" ", "").split(","))
+
+
+def _short(value: str) -> str:
+    return digest(value) if len(value) > MAX_PLAIN_BYTES else value
 
 
 def _segments(path: str) -> list[str]:

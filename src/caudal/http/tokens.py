@@ -11,7 +11,7 @@ from typing import Any
 
 import jwt
 
-from caudal.engine.planner import remember
+from caudal.engine.caches import remember
 from caudal.errors import PolicyError
 from caudal.http.jwks import FETCH_TIMEOUT_S, KeySet
 from caudal.http.request import Request

@@ -78,37 +78,37 @@ class Admission:
             plan = planner.plan(names, subject, cost, stale=plan)
 
     def conclude(self, plan: Plan, outcome: Outcome, leases: tuple[Lease, ...] = ()) -> Decision:
-        decision = Decision(outcome.allowed and not plan.banned_until_us, plan, outcome)
+        decision = Decision(outcome.allowed and not plan.outline.banned_until_us, plan, outcome)
         if leases and decision.allowed:
             decision.leases = leases
             self.keeper.keep(leases, outcome.degraded)
-        for watcher in self.watchers:
-            try:
-                watcher(decision)
-            except Exception:
-                logger.exception("A hook failed. The decision stands.")
+        if self.watchers:
+            for watcher in self.watchers:
+                try:
+                    watcher(decision)
+                except Exception:
+                    logger.exception("A hook failed. The decision stands.")
         return decision
 
 
 def settlement(decision: Decision, cost: int | Mapping[str, int]) -> Program[None]:
     plan, outcome = decision.plan, decision.outcome
-    costs = checked_costs([item.rule.name for item in plan.items if item.meter], cost)
+    costs = checked_costs([item.rule.name for item in plan.outline.items if item.meter], cost)
     with _settling:
         due = {name: real for name, real in costs.items() if real is not None and name not in decision.settled}
         decision.settled = decision.settled.union(due)
     corrections = []
-    for item, room, state in zip(plan.items, outcome.rooms, outcome.states, strict=False):
-        charged = decision.allowed and room >= item.amount and not plan.exempt
-        if charged and item.meter and state and (change := due.get(item.rule.name, item.amount) - item.amount):
-            corrections.append(
-                (item.key, Correction(meter=item.meter, charged=state, durable=item.meter.durable), change)
-            )
+    for index, (key, meter, amount) in enumerate(plan.batch.charges):
+        charged = decision.allowed and outcome.rooms[index] >= amount and not plan.outline.exempt
+        item, state = plan.outline.items[index], outcome.states[index]
+        if charged and item.meter and state and (change := due.get(item.rule.name, amount) - amount):
+            corrections.append((key, Correction(meter=item.meter, charged=state, durable=meter.durable), change))
     if corrections:
         yield Batch(charges=tuple(corrections), degradable=True, degraded=outcome.degraded)
 
 
 def _ready_to_hold(plan: Plan, holding: bool) -> Batch:
-    for item in plan.items:
+    for item in plan.outline.items:
         if isinstance(item.rule, JobKind):
             raise CallError(f'"{item.rule.name}" is a kind of job. Start one with limiter.jobs.start(...).')
         if not item.meter and not holding:

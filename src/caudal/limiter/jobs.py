@@ -14,7 +14,7 @@ from msgspec import EncodeError, Raw, json
 from caudal.engine.decision import Decision, Refused
 from caudal.engine.jobs import JOB_PREFIX, Job, JobRecord, JobState, decode_job, job_key
 from caudal.engine.keys import MAX_VALUE_LENGTH, SEPARATOR, digest, key_part, subject_key
-from caudal.engine.planner import Item
+from caudal.engine.outline import Item
 from caudal.engine.steps import NEVER_US, Batch, LeaseAction, Write
 from caudal.engine.subjects import Value, counted_by
 from caudal.engine.terms import allowances
@@ -143,7 +143,7 @@ class JobDesk:
                     raise CallError(f"The job id {job_id} is taken. Choose another.")
                 return first.seen_at(now_us)
 
-            cap = plan.items[-1]
+            cap = plan.outline.items[-1]
             phases_us = self._deadlines(kind, cap)
             phase = next(iter(phases_us))
             record = JobRecord(
@@ -166,7 +166,7 @@ class JobDesk:
             outcome = yield Batch(
                 checks=(*plan.batch.checks, *((key, value, NEVER_US) for key, value in unchanged)),
                 charges=plan.batch.charges,
-                leases=(record.lease(LeaseAction.ACQUIRE, MAX_AMOUNT if plan.exempt else cap.ceiling),),
+                leases=(record.lease(LeaseAction.ACQUIRE, MAX_AMOUNT if plan.outline.exempt else cap.ceiling),),
                 writes=(record.write(), *pointers),
                 dry_run=plan.batch.dry_run,
             )

@@ -118,7 +118,9 @@ class Limiter:
     def _peek(self, /, *limits: str, cost: Cost = None, **subject: Value) -> Program[Decision]:
         """The decision that this call would get, without charging or penalizing it."""
         plan, outcome = yield from preview(self.admission.planner, limits, subject, cost)
-        return Decision(outcome.allowed and not plan.banned_until_us, plan, outcome, settled=frozenset(limits))
+        return Decision(
+            outcome.allowed and not plan.outline.banned_until_us, plan, outcome, settled=frozenset(limits)
+        )
 
     def _settle(self, decision: Decision, cost: int | Mapping[str, int]) -> Program[None]:
         """Put the real cost in place of what was charged, once, in the window charged. 0 gives it back."""

@@ -143,11 +143,11 @@ def reset(planner: Planner, limit: str, given: Mapping[str, Value]) -> Program[C
     if not isinstance(rule, RateLimit):
         raise CallError(f'"{limit}" counts work that is still going on, so it cannot be reset. End that work.')
     plan, outcome = yield from preview(planner, (limit,), given, 0)
-    item, subject = plan.items[0], counted_by(rule, plan.subject)
+    item, subject = plan.outline.items[0], counted_by(rule, plan.subject)
     old = {"used": item.ceiling - outcome.rooms[0]}
     change = Change(outcome.now_us / SECOND_US, _origin.get(), "reset", subject, limit, old, {"used": 0})
     forget = Replacement(durable=bool(item.meter and item.meter.durable))
-    yield Batch(charges=((item.key, forget, 0),), writes=(_audit_line(change, outcome.now_us),))
+    yield Batch(charges=((plan.batch.charges[0][0], forget, 0),), writes=(_audit_line(change, outcome.now_us),))
     return change
 
 

@@ -15,9 +15,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from caudal.engine.caches import remember
 from caudal.engine.keys import SEPARATOR
 from caudal.engine.meters import Correction, Meter, Replacement, State
-from caudal.engine.planner import remember
 from caudal.engine.steps import Batch, Charge, Outcome, Write
 from caudal.errors import StoreFault
 from caudal.limiter.programs import Program, read, run, run_async

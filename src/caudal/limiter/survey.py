@@ -10,9 +10,9 @@ from itertools import islice
 
 from msgspec import Struct
 
+from caudal.engine.ceilings import ceiling_of, key_prefix, meter_for
 from caudal.engine.keys import SEPARATOR, subject_of
 from caudal.engine.meters import Meter, State
-from caudal.engine.planner import ceiling_of, key_prefix, meter_for
 from caudal.engine.terms import decode_terms
 from caudal.errors import CallError
 from caudal.limiter.limiter import Limiter

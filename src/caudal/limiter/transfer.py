@@ -16,10 +16,10 @@ from typing import IO, Annotated
 
 from msgspec import DecodeError, Meta, Struct, json, to_builtins
 
+from caudal.engine.ceilings import key_prefix, meter_for
 from caudal.engine.jobs import JOB_PREFIX, JobRecord, decode_job
 from caudal.engine.keys import SEPARATOR
 from caudal.engine.meters import Meter, Replacement
-from caudal.engine.planner import key_prefix, meter_for
 from caudal.engine.steps import NEVER_US, Batch, LeaseAction, Write
 from caudal.engine.terms import Terms
 from caudal.errors import CaudalError

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
+from caudal.engine.ceilings import ceiling_of
 from caudal.engine.decision import Decision
-from caudal.engine.planner import Planner, ceiling_of
+from caudal.engine.planner import Planner
 from caudal.engine.subjects import Value, spelled
 from caudal.errors import CallError
 from caudal.limiter.programs import Program, preview
@@ -41,9 +42,9 @@ def usage(planner: Planner, subject: Mapping[str, Value]) -> Program[dict[str, U
             remaining=max(0, room),
             reset_after=reset_after.get(item.rule.name),
             source=ceiling_of(item.rule, item.terms, planner.policy)[1],
-            banned=bool(plan.banned_until_us),
+            banned=bool(plan.outline.banned_until_us),
             degraded=outcome.degraded,
         )
-        for item, room in zip(plan.items, outcome.rooms, strict=True)
+        for item, room in zip(plan.outline.items, outcome.rooms, strict=True)
     }
     return {name: by_name[name] for name in names}

@@ -73,15 +73,15 @@ class Recorder:
 
     def _count_decision(self, decision: Decision) -> None:
         outcome, allowed, index = decision.outcome, decision.allowed, 0  # enumerate costs as much as counting
-        for item in decision.plan.items:
+        for item in decision.plan.outline.items:
             rule = item.rule
             if allowed and not rule.shadow:
                 self._allowed[rule.name] += 1
             elif outcome.unavailable:
                 self._counts["unavailable"][rule.name] += 1
-            elif decision.plan.banned_until_us:
+            elif decision.plan.outline.banned_until_us:
                 self._counts["banned"][rule.name] += 1
-            elif outcome.rooms[index] < item.amount:
+            elif outcome.rooms[index] < decision.plan.amounts[index]:
                 self._counts["shadow_refused" if rule.shadow else "refused"][rule.name] += 1
             elif allowed:
                 self._counts["shadow_allowed"][rule.name] += 1

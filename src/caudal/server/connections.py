@@ -49,7 +49,7 @@ class ConnectionGuard:
         guard, limits, address = self._gate.guard, self._gate.policy.guard, self._gate.callers.peer(host)
         if not guard or not limits or address.trusted or address.exempt:
             return Ticket()
-        trip = guard.count(address.counted, connection_rate=1)
+        trip = guard.count(address.counted, ("connection_rate",))
         leases: tuple[Lease, ...] = ()
         if limits.connections:
             key = b"guard:connections" + key_part(IP, address.counted)
@@ -67,7 +67,7 @@ class ConnectionGuard:
 
     async def _refuse(self, address: str, trip: Trip, scope: Scope, receive: Receive, send: Send) -> None:
         if guard := self._gate.guard:
-            guard.count(address, request_rate=1, error_rate=1)
+            guard.count(address, ("request_rate", "error_rate"))
             refusal = self._gate.flood_refusal(AsgiRequest(scope, receive), trip)
         else:  # a reload has just removed it
             refusal = self._gate.refusals.unavailable(AsgiRequest(scope, receive))

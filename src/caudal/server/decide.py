@@ -42,7 +42,9 @@ class DecisionService:
         forwarded = gate.policy.forwarded_header
         if not (request.method and request.path and request.header(forwarded)):
             return _complaint(400, f"The proxy must send x-forwarded-method, x-forwarded-uri and {forwarded}.")
-        visit = await gate.check_async(request)
+        visit = gate.check(request)
+        if visit.pending:
+            await visit.pending
         del request.raw[VISIT]  # the visit holds the scope, and a cycle would wait for the collector
         if not (refusal := visit.refusal):
             return _response(200, gate.headers(visit))

@@ -6,8 +6,8 @@ from collections.abc import Hashable, Mapping
 
 from msgspec import Struct
 
+from caudal.engine.ceilings import meter_for
 from caudal.engine.meters import State
-from caudal.engine.planner import meter_for
 from caudal.http.callers import Address
 from caudal.policy.model import RateLimit
 from caudal.simulate.tallies import CallerPeaks, Levels, MostRefused

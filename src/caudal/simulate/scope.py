@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from caudal.engine.planner import api_key_limits
+from caudal.engine.ceilings import api_key_limits
 from caudal.policy import Policy
 from caudal.policy.model import IP, NEW_KEYS, JobKind, RateLimit, Rule
 from caudal.simulate.fields import told_by_caller

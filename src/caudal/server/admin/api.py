@@ -192,7 +192,7 @@ class Api:
 
 
 def _verdict(decision: Decision, receipt: str | None) -> m.Verdict:
-    headers = dict(limit_headers([decision], decision.plan.policy.x_ratelimit_headers))
+    headers = dict(limit_headers([decision], decision.plan.outline.policy.x_ratelimit_headers))
     if retry_after := decision.retry_after:
         headers["retry-after"] = str(retry_after)
     return m.Verdict(

@@ -36,10 +36,10 @@ class Receipts:
 
     def issue(self, decision: Decision) -> str | None:
         plan = decision.plan
-        if not decision or plan.exempt:
+        if not decision or plan.outline.exempt:
             return None
-        amounts = {item.rule.name: item.amount for item in plan.items}
-        keys = [item.key for item in plan.items]
+        amounts = {item.rule.name: amount for item, amount in zip(plan.outline.items, plan.amounts, strict=True)}
+        keys = [key for key, _, _ in plan.batch.charges]
         content = msgpack.encode(_Receipt(os.urandom(16), plan.subject, amounts, keys, decision.outcome))
         return urlsafe_b64encode(self._signature(content) + content).decode()
 
@@ -49,7 +49,7 @@ class Receipts:
         names = tuple(receipt.amounts)
         checked_costs(names, cost)  # before the receipt is used up
         plan = planner.plan(names, receipt.subject, receipt.amounts)
-        if [item.key for item in plan.items] != receipt.keys:
+        if [key for key, _, _ in plan.batch.charges] != receipt.keys:
             raise CallError("The policy has changed these limits since the receipt was issued.")
         key, until_us = _USED_PREFIX + key_part("id", receipt.id.hex()), receipt.outcome.now_us + GOOD_FOR_US
         claim = yield Batch(checks=((key, None, until_us),), writes=(Write(key, b"used", until_us),))

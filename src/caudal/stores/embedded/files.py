@@ -19,7 +19,7 @@ from msgspec import Struct
 
 from caudal.errors import StoreFault
 from caudal.stores.embedded import checkpoints
-from caudal.stores.embedded.cache import RecordCache
+from caudal.stores.embedded.checks import Checker
 from caudal.stores.embedded.database import Database, allocate, lock_path
 from caudal.stores.embedded.layout import BOOT_KEY, FORMAT, FORMAT_KEY
 from caudal.stores.embedded.locks import FileLock, Lock, transaction_locks
@@ -33,7 +33,7 @@ _RECORD_MAP_BYTES = 32 << 30
 class Databases(Struct):
     records: Database
     counters: Database
-    cache: RecordCache
+    checker: Checker
 
 
 class Files:
@@ -63,9 +63,9 @@ class Files:
                     (self.folder / ".gitignore").write_text("*\n")
                     records = _open_records(self.folder / "records.mdb", self.in_use)
                     try:
-                        cache = RecordCache(records, self.folder / "last-write")
+                        checker = Checker(records, self.folder / "last-write")
                         self.databases = Databases(
-                            records, _open_counters(self.folder / "counters.mdb", records), cache
+                            records, _open_counters(self.folder / "counters.mdb", records), checker
                         )
                     finally:
                         if self.databases is None:

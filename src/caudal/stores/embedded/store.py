@@ -27,7 +27,6 @@ from caudal.engine.steps import Batch, LeaseAction, Outcome, Write
 from caudal.errors import StoreFault
 from caudal.stores import ClockNs, Finding
 from caudal.stores.embedded import checkpoints, leases
-from caudal.stores.embedded.cache import RecordCache
 from caudal.stores.embedded.database import Database, Transaction, bytes_in_use
 from caudal.stores.embedded.files import Databases, Files
 from caudal.stores.embedded.layout import (
@@ -75,17 +74,12 @@ class EmbeddedStore:
         try:
             databases = self._files.databases or self._files.open()
             with self._files.deciding:
-                now_us, records = self._clock_ns() // 1000, databases.cache
-                if records.read_at < records.last_write[0]:
-                    records.forget()
-                for key, expected, until_us in batch.checks:
-                    stored = records[key]
-                    if (stored and live_record(stored, now_us)) != expected or now_us >= until_us:
-                        return Outcome(now_us, False, [], [], _found(batch, records, now_us))
-
-                hot, usual_switch_s = None, getswitchinterval()
+                now_us, hot, usual_switch_s = self._clock_ns() // 1000, None, getswitchinterval()
                 setswitchinterval(_HURRIED_SWITCH_S)
                 try:
+                    unsure = batch.held_at != databases.checker.last_write[0] or now_us >= batch.held_until_us
+                    if unsure and batch.checks and (found := databases.checker.found(batch, now_us)):
+                        return Outcome(now_us, False, [], [], found)
                     hot = databases.counters.write()
                     outcome = _charge_alone(batch, hot, now_us) or self._charge(
                         batch, databases.counters, hot, durable or hot, now_us
@@ -117,20 +111,21 @@ class EmbeddedStore:
                 outcome = self.apply(batch, durable)
                 if batch.writes and outcome.allowed and not batch.dry_run:
                     _write(durable, batch, outcome.now_us)
-                    databases.cache.announce(durable)
+                    databases.checker.announce(durable)
                 return outcome
 
     def _charge(
         self, batch: Batch, counters: Database, hot: Transaction, durable: Transaction, now_us: int
     ) -> Outcome:
         allowed, rooms, changes = True, [], []
-        state: State | None
         for key, operation, amount in batch.charges:
-            if stored := hot.get(key):
-                state = decode_state(stored)
-            else:
-                key, state = self._new_counter(key, batch, counters, hot, now_us)
+            state = decode_state(stored) if (stored := hot.get(key)) else None
             room, after = operation.take(state, now_us, amount)
+            # A step that only looks adds no key, but while the store is full it must look where others count.
+            adds_key = not stored and (after or self._upkeep.full) and not batch.dry_run
+            if adds_key and not self._upkeep.has_room_for_key(counters, hot, now_us):
+                state = decode_state(stored) if (stored := hot.get(key := overflow_key(key))) else None
+                room, after = operation.take(state, now_us, amount)
             if room < amount:
                 allowed = allowed and operation.shadow
                 after = operation.refuse(state, now_us, amount)
@@ -150,15 +145,6 @@ class EmbeddedStore:
                     self._checkpointer.mark(hot, key)
             states.append(state)
         return Outcome(now_us, allowed, rooms, states)
-
-    def _new_counter(
-        self, key: bytes, batch: Batch, counters: Database, hot: Transaction, now_us: int
-    ) -> tuple[bytes, State | None]:
-        """Where to count a caller who has no counter, and what is there."""
-        if batch.dry_run or self._upkeep.has_room_for_key(counters, hot, now_us):
-            return key, None
-        stored = hot.get(key := overflow_key(key))
-        return key, decode_state(stored) if stored else None
 
     def _lease(
         self,
@@ -272,10 +258,6 @@ def _charge_alone(batch: Batch, hot: Transaction, now_us: int) -> Outcome | None
 
 def _changes_records(batch: Batch) -> bool:
     return bool(batch.writes) or any(lease.durable for lease in batch.leases)
-
-
-def _found(batch: Batch, records: RecordCache, now_us: int) -> list[bytes | None]:
-    return [live_record(records[key] or b"", now_us) for key, _, _ in batch.checks]
 
 
 def _write(durable: Transaction, batch: Batch, now_us: int) -> None:

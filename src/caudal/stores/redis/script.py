@@ -21,8 +21,8 @@ from typing import Any
 from msgspec import msgpack
 
 from caudal.engine import meters, steps
+from caudal.engine.caches import remember
 from caudal.engine.meters import Correction, FixedWindow, Meter, Operation, Replacement, State, TokenBucket
-from caudal.engine.planner import remember
 from caudal.engine.steps import Batch, LeaseAction, Outcome
 from caudal.errors import StoreFault
 from caudal.policy import units
