@@ -87,7 +87,10 @@ class _Exchange(Struct):
             if visit.wants_status:
                 await visit.gate.answered_async(visit, status)
             if visit.decisions and not visit.refusal:
-                message = {**message, "headers": _encoded(visit.gate.headers(visit), message.get("headers", ()))}
+                message = {
+                    **message,
+                    "headers": encoded_headers(visit.gate.headers(visit), message.get("headers", ())),
+                }
         elif self.answered_error:
             return None
         elif visit.holds_slots and message["type"] == "http.response.body" and not message.get("more_body"):
@@ -107,11 +110,11 @@ async def send_response(scope: Scope, send: Send, response: Response) -> None:
         kind = "websocket.http.response"
         if kind not in (scope.get("extensions") or ()):  # the server will answer 403
             return await send({"type": "websocket.close", "code": 1013})
-    await send({"type": f"{kind}.start", "status": response.status, "headers": _encoded(response.headers)})
+    await send({"type": f"{kind}.start", "status": response.status, "headers": encoded_headers(response.headers)})
     return await send({"type": f"{kind}.body", "body": response.body})
 
 
-def _encoded(headers: Headers, after: Iterable[tuple[bytes, bytes]] = ()) -> list[tuple[bytes, bytes]]:
+def encoded_headers(headers: Headers, after: Iterable[tuple[bytes, bytes]] = ()) -> list[tuple[bytes, bytes]]:
     lines = list(after)
     for name, value in headers:
         lines.append((name.encode(), value.encode()))

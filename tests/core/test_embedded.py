@@ -148,6 +148,22 @@ def test_200_kills_leave_no_hang_no_half_charge_and_no_lost_grant(limiter):
             assert limiter.usage(client=number)["standard"].ceiling in (granted, granted + 50)
 
 
+def test_a_writer_killed_before_its_commit_hides_no_later_change(limiter):
+    assert limiter.admit("standard", client="acme").ceilings == {"standard": 600}
+
+    def announce_and_die():
+        databases = limiter.store._files.open()
+        databases.checker.announce(databases.records.write())
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    writer = multiprocessing.get_context("fork").Process(target=announce_and_die)
+    writer.start()
+    writer.join()
+    assert limiter.admit("standard", client="acme").ceilings == {"standard": 600}
+    limiter.grant("standard", 700, client="acme")  # its transaction has the number that was announced
+    assert limiter.admit("standard", client="acme").ceilings == {"standard": 700}
+
+
 @pytest.mark.parametrize("damage", ["garbage", "emptied", "deleted", "intact"])
 def test_after_a_reboot_the_counter_file_is_rebuilt_from_the_records(
     limiter, limiter_for, folder, monkeypatch, damage

@@ -2,7 +2,9 @@ import random
 
 import pytest
 
+from caudal import Policy
 from caudal.http.request import AsgiRequest
+from caudal.http.routes import Routes
 
 POLICY = """
 [limits.evidence]
@@ -130,3 +132,21 @@ def test_a_path_that_only_begins_with_the_mounts_letters_is_still_under_the_moun
         "/api/x",
         "/api/api-keys",
     ]
+
+
+def test_paths_of_one_shape_go_where_each_would_have_gone():
+    matches = {"a": "/api/**", "b": "GET /api/*/pdf", "c": "/Straße/{item}/17", "d": "/", "e": "/{item}"}
+    limits = {name: {"rate": "1/minute", "per": "ip", "match": match} for name, match in matches.items()}
+    limits["a"]["exclude"] = ["/api/Health", "POST /api/*/open/**"]
+    limits["c"]["per"] = limits["e"]["per"] = "item"
+    by_shape, one_by_one = Routes(Policy(limits=limits)), Routes(Policy(limits=limits))
+    one_by_one._shape = lambda path: path
+    segments = ["api", "API", "pdf", "health", "Health", "open", "strasse", "Straße", "17", "170", "x", "*", "**"]
+    chance, reached = random.Random(2), set()
+    for _ in range(20_000):
+        mount = chance.choice(["", "", "/api", "/shop"])
+        path = mount + chance.choice(["/", "/", ""]) + "/".join(chance.choices(segments, k=chance.randint(0, 6)))
+        call = chance.choice(["GET", "POST"]), path + chance.choice(["", "/"]), "", mount
+        assert by_shape.find(*call) == one_by_one.find(*call), call
+        reached.update(by_shape.find(*call).names)
+    assert reached == set(limits)

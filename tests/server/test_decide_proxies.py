@@ -13,7 +13,9 @@ import jwt
 import pytest
 
 from caudal import Limiter, Policy
+from caudal.server.connections import Ticket
 from caudal.server.decide import DecisionService
+from caudal.server.decide_protocol import DecisionProtocol
 from tests.support.processes import free_port, program, running, wait_until
 from tests.support.threads import serving_asgi
 
@@ -57,7 +59,8 @@ def command_for(name, folder):
 @pytest.fixture(scope="module", params=["nginx", "caddy", *(["traefik"] if TRAEFIK else [])])
 def site(request, tmp_path_factory):
     """A proxy, an API behind it, and whichever decision service a test puts in `site.service`."""
-    site = SimpleNamespace(proxy=request.param, service=None, served=[])
+    unlimited = Limiter(Policy(trusted_proxies=["127.0.0.1"]), store="memory://")
+    site = SimpleNamespace(proxy=request.param, service=DecisionService(unlimited), served=[])
 
     async def api(scope, receive, send):
         site.served.append((scope["method"], scope["path"], (await receive())["body"]))
@@ -67,7 +70,18 @@ def site(request, tmp_path_factory):
 
     folder, port = tmp_path_factory.mktemp(site.proxy), free_port()
     site.url = f"http://127.0.0.1:{port}"
-    with serving_asgi(api) as api_port, serving_asgi(lambda *call: (site.service or api)(*call)) as caudal_port:
+
+    class CurrentService:
+        def __getattr__(self, name):
+            return getattr(site.service, name)
+
+        def __call__(self, *call):
+            return site.service(*call)
+
+    def protocol(config, server_state, app_state, _loop):
+        return DecisionProtocol(config, server_state, app_state, 10, CurrentService(), Ticket())
+
+    with unlimited, serving_asgi(api) as api_port, serving_asgi(api, http=protocol) as caudal_port:
         for example in (EXAMPLES / "proxies").iterdir():
             text = example.read_text()
             for theirs, ours in {8080: port, 8000: api_port, 9000: caudal_port}.items():

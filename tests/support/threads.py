@@ -12,11 +12,13 @@ from tests.support.processes import wait_until
 
 
 @contextmanager
-def serving_asgi(app, lifespan="off"):
+def serving_asgi(app, lifespan="off", http="auto"):
     """Yields the port."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        server = uvicorn.Server(uvicorn.Config(app, lifespan=lifespan, log_config=None, interface="asgi3"))
+        server = uvicorn.Server(
+            uvicorn.Config(app, lifespan=lifespan, http=http, log_config=None, interface="asgi3")
+        )
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
         thread.start()
         try:

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 from caudal.asgi import Receive, Scope, Send, send_response
 from caudal.errors import PolicyError
-from caudal.http.gate import VISIT, Gate
+from caudal.http.gate import VISIT, Gate, Visit
 from caudal.http.headers import Headers
 from caudal.http.refusals import Response
 from caudal.http.request import AsgiRequest
@@ -28,14 +28,20 @@ class DecisionService:
     """An ASGI app for nginx `auth_request`, Caddy `forward_auth` and Traefik ForwardAuth."""
 
     def __init__(self, limiter: Limiter) -> None:
-        _reject_what_cannot_be_enforced(limiter.policy)
+        self._limiter = limiter
+        self.follow_policy()
         self.gate = Gate(limiter)
+        limiter.followers.add(self)
+
+    def follow_policy(self) -> None:
+        _reject_what_cannot_be_enforced(self._limiter.policy)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "lifespan":
-            await send_response(scope, send, await self._answer(scope, receive))
+            await self.reply(self.ask(scope, receive), scope, receive, send)
 
-    async def _answer(self, scope: Scope, receive: Receive) -> Response:
+    def ask(self, scope: Scope, receive: object) -> Visit | Response:
+        """The described request's visit, or a complaint about the question."""
         gate, request = self.gate, AsgiRequest(_as_described(scope), receive)
         if not gate.callers.is_through_proxy(request):
             return _complaint(403, "Only an address in trusted_proxies may ask for a decision.")
@@ -43,14 +49,21 @@ class DecisionService:
         if not (request.method and request.path and request.header(forwarded)):
             return _complaint(400, f"The proxy must send x-forwarded-method, x-forwarded-uri and {forwarded}.")
         visit = gate.check(request)
+        del request.raw[VISIT]  # the visit holds the scope, and a cycle would wait for the collector
+        return visit
+
+    async def reply(self, asked: Visit | Response, scope: Scope, _: Receive, send: Send) -> None:
+        response = await self._verdict(asked, scope["path"]) if isinstance(asked, Visit) else asked
+        await send_response(scope, send, response)
+
+    async def _verdict(self, visit: Visit, our_path: str) -> Response:
         if visit.pending:
             await visit.pending
-        del request.raw[VISIT]  # the visit holds the scope, and a cycle would wait for the collector
         if not (refusal := visit.refusal):
-            return _response(200, gate.headers(visit))
+            return _response(200, self.gate.headers(visit))
         # A HEAD's refusal states the length of a body that it lacks, and the proxy asked us with a GET.
         headers = [header for header in refusal.headers if header[0] != "content-length"]
-        answer = _packed_for_nginx if scope["path"] == NGINX_PATH else _response
+        answer = _packed_for_nginx if our_path == NGINX_PATH else _response
         return answer(refusal.status, headers, refusal.body)
 
 
@@ -61,7 +74,7 @@ def _as_described(scope: Scope) -> Scope:
     return {
         **scope,
         "method": headers.get(b"x-forwarded-method", b"").decode("latin-1"),
-        "path": unquote(path.decode(errors="replace")),
+        "path": unquote(path.decode("utf-8", "replace")),
         "raw_path": path,
         "query_string": query,
         "root_path": "",

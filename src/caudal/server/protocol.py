@@ -37,7 +37,8 @@ class HttpProtocol(HttpToolsProtocol):
         self.ws_protocol_class = self._new_websocket  # type: ignore[assignment]
         self._release = ticket.release
         self._timeout_s = timeout_s
-        self._deadline: asyncio.TimerHandle | None = None
+        self._head_due_s = 0.0  # on the loop's clock; 0 while no head is awaited
+        self._timer: asyncio.TimerHandle | None = None
         self._room = MAX_HEAD_BYTES  # what may still come before a head ends or a body moves on
         self._answering: RequestResponseCycle | None = None
 
@@ -55,7 +56,8 @@ class HttpProtocol(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._release()
-        self._stop_hurrying()
+        if self._timer:
+            self._timer.cancel()
         # uvicorn tells only the last of pipelined requests, and the one being answered would keep its slots.
         if self._answering and not self._answering.response_complete:
             self._answering.disconnected = True
@@ -83,13 +85,13 @@ class HttpProtocol(HttpToolsProtocol):
         return self._hurry_if_idle()
 
     def on_headers_complete(self) -> None:
-        self._room = MAX_HEAD_BYTES
-        self._stop_hurrying()
+        self._make_room()
+        self._head_due_s = 0
         super().on_headers_complete()
         self.headers = []  # or trailers would join the scope's headers, after the limits have read them
 
     def on_body(self, body: bytes) -> None:
-        self._room = MAX_HEAD_BYTES
+        self._make_room()
         super().on_body(body)
 
     def _should_upgrade(self) -> bool:
@@ -121,14 +123,27 @@ class HttpProtocol(HttpToolsProtocol):
     def _is_busy(self) -> bool:
         return self.cycle is not None and not self.cycle.response_complete
 
-    def _hurry_if_idle(self) -> None:
-        if not self._deadline and not self._is_busy():
-            self._deadline = self.loop.call_later(self._timeout_s, self.transport.close)
+    def _make_room(self) -> None:
+        self._room = MAX_HEAD_BYTES
 
-    def _stop_hurrying(self) -> None:
-        if self._deadline:
-            self._deadline.cancel()
-            self._deadline = None
+    def _expect_another(self) -> None:
+        """After a request that was answered without uvicorn, which would have set its own timer."""
+        self._make_room()
+        self._head_due_s = self.loop.time() + self.timeout_keep_alive
+
+    def _hurry_if_idle(self) -> None:
+        if not self._head_due_s and not self._is_busy():
+            self._head_due_s = self.loop.time() + self._timeout_s
+        if self._head_due_s and not self._timer:
+            self._timer = self.loop.call_at(self._head_due_s, self._close_if_overdue)
+
+    def _close_if_overdue(self) -> None:
+        """The timer is left to run when a head comes, as setting a new one for each would cost more."""
+        self._timer = None
+        if self._head_due_s > self.loop.time():
+            self._hurry_if_idle()
+        elif self._head_due_s:
+            self.transport.close()
 
     def _close_with(self, status: int) -> None:
         if not self.transport.is_closing() and not (self._is_busy() and self.cycle.response_started):

@@ -19,6 +19,7 @@ from caudal.limiter.programs import read, run_async
 from caudal.server.application import limiters_of_app, load_app, middleware_gate
 from caudal.server.connections import Admit, ConnectionGuard, admit_all
 from caudal.server.decide import DecisionService
+from caudal.server.decide_protocol import DecisionProtocol
 from caudal.server.listener import Listener, Ports, tls_context
 from caudal.server.policy_file import PolicyFile
 from caudal.server.protocol import HttpProtocol
@@ -87,7 +88,8 @@ class Worker(uvicorn.Server):
                 metrics.enable(each)
         timeout_s = self._settings.header_timeout_s
         for listening, app, admit in doors:
-            protocol = partial(HttpProtocol, self.config, self.server_state, self.lifespan.state, timeout_s, app)
+            kind = DecisionProtocol if isinstance(app, DecisionService) else HttpProtocol
+            protocol = partial(kind, self.config, self.server_state, self.lifespan.state, timeout_s, app)
             self._listeners.append(Listener(listening, admit, protocol, self._tls, timeout_s))
         self._on_ready()
 
@@ -121,19 +123,4 @@ class Worker(uvicorn.Server):
         if inner:
             middleware = RateLimitMiddleware(inner, limiter)
             return middleware, ConnectionGuard(middleware.gate).admit
-        return _Decisions(limiter), admit_all
-
-
-class _Decisions:
-    """The decision service, rebuilt for each policy so that it can turn down what it cannot enforce."""
-
-    def __init__(self, limiter: Limiter) -> None:
-        self._limiter = limiter
-        self.follow_policy()
-        limiter.followers.add(self)
-
-    def follow_policy(self) -> None:
-        self._service = DecisionService(self._limiter)
-
-    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        return self._service(scope, receive, send)
+        return DecisionService(limiter), admit_all
