@@ -11,6 +11,7 @@ BENCHMARKS = [
     "scale",
     "middleware",
     "frameworks",
+    "floor",
     "redis_store",
     "gateway",
     "decide",

@@ -13,7 +13,7 @@ import logging
 import os
 import random
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from inspect import iscoroutinefunction
 from statistics import quantiles
 from time import perf_counter
@@ -196,7 +196,7 @@ def measure(redis: str | None = None) -> dict[str, dict[str, Any]]:
         os.environ["CAUDAL_HOST_STORE"] = folder
         for build, (peer, target) in CONTESTS.items():
             runner.run(_prove_that_both_limit(build(Setting(1, redis, folder))))
-            bare, theirs, ours = runner.run(_race(build(Setting(AMPLE, redis, folder))))
+            bare, theirs, ours = runner.run(race(build(Setting(AMPLE, redis, folder))))
             results[build.__name__] = {
                 "peer": peer,
                 "bare_us": bare[49],
@@ -233,7 +233,7 @@ async def _prove_that_both_limit(apps: Apps) -> None:
             raise RuntimeError(f"{app} answered {first}, {later} under a limit of one")
 
 
-async def _race(apps: Apps) -> list[list[float]]:
+async def race(apps: Sequence[Any]) -> list[list[float]]:
     """The percentiles of each app's requests, in microseconds."""
     samples: list[list[float]] = [[] for _ in apps]
     orders = itertools.cycle(itertools.permutations(range(len(apps))))

@@ -8,10 +8,11 @@ from typing import Any
 
 from msgspec import Struct
 
-from caudal.http.gate import VISIT, Gate, Visit
+from caudal.http.gate import Gate
 from caudal.http.headers import Headers
 from caudal.http.refusals import Response
 from caudal.http.request import AsgiRequest
+from caudal.http.visit import VISIT, Visit
 from caudal.limiter import Limiter
 from caudal.wsgi import answer_errors_of
 

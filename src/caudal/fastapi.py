@@ -19,10 +19,10 @@ from fastapi.requests import HTTPConnection
 from caudal.asgi import RateLimitMiddleware
 from caudal.engine.decision import Decision, Refused
 from caudal.errors import StoreUnavailable
-from caudal.http.gate import VISIT, Visit
 from caudal.http.named import NamedLimits
 from caudal.http.openapi import too_many_requests
 from caudal.http.routes import Routes
+from caudal.http.visit import VISIT, Visit
 from caudal.limiter import Limiter
 
 

@@ -13,10 +13,11 @@ from msgspec import Struct
 
 from caudal.engine.decision import Refused
 from caudal.errors import StoreUnavailable
-from caudal.http.gate import VISIT, Gate, Visit
+from caudal.http.gate import Gate
 from caudal.http.headers import Headers
 from caudal.http.refusals import Response
 from caudal.http.request import WsgiRequest
+from caudal.http.visit import VISIT, Visit
 from caudal.limiter import Limiter
 
 _STATUS_LINES = {status.value: f"{status.value} {status.phrase}" for status in HTTPStatus}

@@ -7,9 +7,9 @@ from typing import Any
 
 from django.http import HttpRequest, HttpResponse
 
-from caudal.http.gate import VISIT
 from caudal.http.refusals import Response
 from caudal.http.request import AsgiRequest, Request, WsgiRequest
+from caudal.http.visit import VISIT
 
 
 def raw_of(request: HttpRequest) -> MutableMapping[str, Any]:

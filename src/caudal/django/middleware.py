@@ -12,8 +12,9 @@ from django.urls import get_resolver
 from caudal.django.configuration import USER, counts_by_user, get_limiter, require_authentication_first
 from caudal.django.messages import answer_error, as_sent, raw_of, response_for, user_of
 from caudal.django.streams import leave_after
-from caudal.http.gate import VISIT, Gate, Visit
+from caudal.http.gate import Gate
 from caudal.http.request import Request
+from caudal.http.visit import VISIT, Visit
 
 _REQUEST = "caudal.django_request"  # where the scope or environ keeps the way back to Django's request
 

@@ -8,7 +8,7 @@ from functools import partial
 from threading import Thread
 from typing import Any
 
-from caudal.http.gate import Visit
+from caudal.http.visit import Visit
 
 
 def leave_after(response: Any, visit: Visit) -> None:

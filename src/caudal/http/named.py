@@ -8,7 +8,7 @@ from typing import Any
 from caudal.engine.decision import Decision, Refused
 from caudal.engine.planner import Cost, checked_costs
 from caudal.errors import CallError, suggest
-from caudal.http.gate import VISIT, Visit
+from caudal.http.visit import VISIT, Visit
 from caudal.limiter import Limiter
 from caudal.policy.model import IP, JobKind
 
@@ -39,14 +39,14 @@ class NamedLimits:
         visit, names, given, cost = self._due(raw_request, found)
         if not names:
             return None
-        visit.gate.charge(visit, names, given, cost, False)
+        visit.gate.charger.charge(visit, names, given, cost, False)
         return _allowed(visit.decisions[-1])
 
     async def require_async(self, raw_request: Mapping[str, Any], found: dict[str, Any]) -> Decision | None:
         visit, names, given, cost = self._due(raw_request, found)
         if not names:
             return None
-        if pending := visit.gate.charge(visit, names, given, cost, True):
+        if pending := visit.gate.charger.charge(visit, names, given, cost, True):
             await pending
         return _allowed(visit.decisions[-1])
 

@@ -44,9 +44,8 @@ class Change(Struct, frozen=True):
     limit: str | None
     old: Any
     new: Any
-    overridden_by: dict[
-        str, Any
-    ] = {}  # for a plan: the grants that still beat it, by limit and any further dimensions
+    # For a plan: the grants that still beat it, by limit and any further dimensions.
+    overridden_by: dict[str, Any] = {}
 
 
 @contextmanager

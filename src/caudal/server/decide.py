@@ -11,10 +11,11 @@ from urllib.parse import unquote
 
 from caudal.asgi import Receive, Scope, Send, send_response
 from caudal.errors import PolicyError
-from caudal.http.gate import VISIT, Gate, Visit
+from caudal.http.gate import Gate
 from caudal.http.headers import Headers
 from caudal.http.refusals import Response
 from caudal.http.request import AsgiRequest
+from caudal.http.visit import VISIT, Visit
 from caudal.limiter import Limiter
 from caudal.policy import Policy
 from caudal.policy.model import ConcurrencyLimit

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from caudal.asgi import encoded_headers
-from caudal.http.gate import Visit
+from caudal.http.visit import Visit
 from caudal.server.decide import DecisionService
 from caudal.server.protocol import HttpProtocol
 
