@@ -9,6 +9,7 @@ from functools import partial
 from itertools import repeat
 from pathlib import Path
 from statistics import median
+from time import thread_time_ns
 
 from bench.sides import with_throttled
 from bench.turns import percentile_us, print_table, take_turns, time_each
@@ -17,6 +18,7 @@ from caudal.testing import ManualClock
 from tests.support.redis_servers import RedisServer
 
 MILLION = 1_000_000
+SCATTER = 387_413  # it shares no factor with a million, so every id still comes once
 MIB = 1 << 20
 
 
@@ -25,35 +27,38 @@ def private_mib() -> float:
     return int(status["RssAnon"].split()[0]) / 1024
 
 
-def clients(generation: str):
-    return (f"{generation}-{number}" for number in range(MILLION))
+def clients(generation: str, stride: int = 1):
+    """With a stride of 1 they come in order, which leaves a B-tree's pages half empty."""
+    return (f"{generation}-{number * stride % MILLION}" for number in range(MILLION))
 
 
-def million_keys() -> list[object]:
-    clock = ManualClock()
+def million_keys(title: str, stride: int) -> list[object]:
+    clock, most_cpu_ns = ManualClock(), 0
     policy = Policy(limits={"standard": Limit(rate="600/minute", per="client")})
+
+    def admit(client: str) -> None:
+        nonlocal most_cpu_ns
+        start_ns = thread_time_ns()
+        limiter.admit("standard", client=client)
+        most_cpu_ns = max(most_cpu_ns, thread_time_ns() - start_ns)
+
     with tempfile.TemporaryDirectory() as folder, Limiter(policy, store=folder, clock=clock) as limiter:
         before = private_mib()
-        for client in clients("client"):
+        for client in clients("client", stride):
             limiter.admit("standard", client=client)
         shared = sum(file.stat().st_blocks * 512 for file in Path(folder).rglob("*")) / MIB
         own = private_mib() - before
         clock.advance(180)
-        times_ns = time_each(lambda client: limiter.admit("standard", client=client), clients("newcomer"))
-    return [
-        "Caudal",
-        f"{shared:.0f}",
-        f"{own:.0f}",
-        f"{percentile_us(times_ns, 99):.0f}",
-        f"{max(times_ns) / 1e6:.1f}",
-    ]
+        times_ns = time_each(admit, clients("newcomer", stride))
+    slowest = [f"{time_ns / 1e6:.1f}" for time_ns in (max(times_ns), most_cpu_ns)]
+    return [title, f"{shared:.0f}", f"{own:.0f}", f"{percentile_us(times_ns, 99):.0f}", *slowest]
 
 
 def million_keys_in_a_peer() -> list[object]:
     call, before = with_throttled(None), private_mib()
     for client in clients("client"):
         call(client)
-    return ["throttled-py, one process", 0, f"{private_mib() - before:.0f}", "-", "-"]
+    return ["throttled-py, one process", 0, f"{private_mib() - before:.0f}", "-", "-", "-"]
 
 
 def starting_jobs(title: str, store: str) -> list[object]:
@@ -99,8 +104,13 @@ def main() -> None:
                 "MiB for each worker",
                 "99th percentile in expiry, µs",
                 "Slowest in expiry, ms",
+                "Most CPU time in one, ms",
             ],
-            map(pool.apply, [million_keys, million_keys_in_a_peer]),
+            [
+                pool.apply(million_keys, ["Caudal, ids in order", 1]),
+                pool.apply(million_keys, ["Caudal, ids scattered", SCATTER]),
+                pool.apply(million_keys_in_a_peer),
+            ],
         )
     with tempfile.TemporaryDirectory() as folder, RedisServer() as server:
         print_table(

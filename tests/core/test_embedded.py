@@ -306,3 +306,10 @@ def test_spent_checkpoints_are_swept_even_if_no_record_is_ever_changed(limiter, 
         clock.advance(40 * 86400)
     assert min(sizes) >= 300
     assert max(sizes) <= 600
+
+
+def test_a_closed_stores_folder_can_be_moved_and_opened_again(limiter, limiter_for, tmp_path):
+    limiter.admit("standard", client="acme", cost=7)
+    limiter.close()
+    moved = (tmp_path / "store").rename(tmp_path / "moved")
+    assert limiter_for(POLICY, store=moved).usage(client="acme")["standard"].used == 7
