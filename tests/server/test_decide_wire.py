@@ -15,6 +15,7 @@ from tests.support.threads import serving_asgi
 POLICY = """
 trusted_proxies = ["127.0.0.1"]
 limits.calls = { rate = "2/month", per = "ip", match = ["/limited"] }
+limits.plenty = { rate = "1000/month", per = "ip", match = ["/plenty"] }
 """
 callers = (b"192.0.2.%d" % number for number in itertools.count(1))
 
@@ -65,6 +66,18 @@ def test_an_odd_question_is_charged_once_and_the_connection_goes_on(server, head
         for left in (1, 0):
             line.sendall(question(caller, more=headers) + body)
             assert answer_on(line).headers["ratelimit"].startswith(f'"calls";r={left};')
+
+
+@pytest.mark.parametrize("target", [b"/caf\xc3\xa9", b"http://", b"http://host"])
+def test_a_url_that_uvicorn_cannot_read_gets_an_answer(server, target):
+    assert server.send(b"GET %b HTTP/1.1\r\nhost: shop.test\r\n\r\n" % target).status == 400
+
+
+def test_many_pipelined_answers_keep_their_order(server):
+    with server.connect() as line, line.makefile("rb") as answers:
+        line.sendall(question(next(callers), b"/plenty") * 200)
+        left = [int(re.search(rb";r=(\d+)", b"".join(iter(answers.readline, b"\r\n")))[1]) for _ in range(200)]
+    assert left == list(range(999, 799, -1))
 
 
 def test_a_caller_may_name_the_proxys_own_socket(server):

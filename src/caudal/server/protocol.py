@@ -99,7 +99,7 @@ class HttpProtocol(HttpToolsProtocol):
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         self._answering = cycle
-        cycle.transport = self._outbox = _Outbox(self.transport, self.loop)  # type: ignore[assignment]
+        cycle.transport = self._new_outbox()  # type: ignore[assignment]
         super()._start_asgi_task(cycle, app)
 
     def _upgrade(self, rest: bytes) -> None:
@@ -123,12 +123,17 @@ class HttpProtocol(HttpToolsProtocol):
     def _is_busy(self) -> bool:
         return self.cycle is not None and not self.cycle.response_complete
 
+    def _new_outbox(self) -> _Outbox:
+        self._outbox.flush()  # or a later answer could be flushed first
+        self._outbox = _Outbox(self.transport, self.loop)
+        return self._outbox
+
     def _make_room(self) -> None:
         self._room = MAX_HEAD_BYTES
 
     def _expect_another(self) -> None:
-        """After a request that was answered without uvicorn, which would have set its own timer."""
-        self._make_room()
+        """After the head of a request that is answered without uvicorn, which would set its own timer."""
+        self._room, self.headers = MAX_HEAD_BYTES, []
         self._head_due_s = self.loop.time() + self.timeout_keep_alive
 
     def _hurry_if_idle(self) -> None:
