@@ -172,6 +172,18 @@ def test_moving_a_slot_and_then_losing_a_primary(limiter_on, caplog):
         assert counters_without_expiry(nodes[3]) == []
 
 
+def test_a_key_that_the_script_empties_while_its_slot_moves_is_no_fault(limiter_on, clock):
+    with cluster() as nodes:
+        policy = '[jobs.work]\nrunning = 2\nper = "ip"\nphases = [{ name = "run", within = "5s" }]'
+        limiter, address = limiter_on(cluster_url(nodes), policy, clock=clock), ADDRESSES[0]
+        limiter.grant("work", 3, ip=address)  # so that none of its keys is missing, and the script is let in
+        limiter.jobs.start("work", ip=address)
+        clock.advance(6)
+        source, target = nodes[shard_of(address)], nodes[shard_of(address) - 1]
+        source.ask("CLUSTER", "SETSLOT", slot_of(address), "MIGRATING", target.id)
+        assert limiter.usage(ip=address)["work"].degraded
+
+
 def test_a_node_with_too_many_clients_is_an_outage_and_no_fault(limiter_on):
     with cluster() as nodes:
         for node in nodes:

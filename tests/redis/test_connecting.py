@@ -1,11 +1,14 @@
 """URLs, logins, TLS, faults, and what `caudal check` is told."""
 
 import asyncio
+import ssl
 import subprocess
 import sys
 import tempfile
+import time
 import traceback
 from datetime import UTC, datetime, timedelta
+from urllib.parse import urlencode
 
 import pytest
 from cryptography import x509
@@ -48,7 +51,8 @@ def fault_of(limiter):
 )
 def test_urls(url, kind, addresses, tls, db):
     found = parse_url(url)
-    assert (found.kind, found.addresses, found.tls, found.options["db"]) == (kind, addresses, tls, db)
+    assert (found.kind, found.addresses, bool(found.tls)) == (kind, addresses, tls)
+    assert (("SELECT", str(db)) in found.login) == (db > 0)
 
 
 @pytest.mark.parametrize(
@@ -64,6 +68,7 @@ def test_urls(url, kind, addresses, tls, db):
         ("redis://:hunter@cache?retry_on_timeout=true", "option"),
         ("redis://:hunter@cache?ssl_cert_reqs=none", "option"),
         ("rediss://:hunter@cache?ssl_ca_certs=missing.pem", "not a file"),
+        (f"rediss://:hunter@cache?ssl_keyfile={sys.executable}", "needs an ssl_certfile"),
         ("rediss://:hunter@cache?ssl_check_hostname=maybe", "true or false"),
         ("redis+sentinel://:hunter@a", "name of the service"),
         ("redis+cluster://:hunter@a/1", "always 0"),
@@ -92,6 +97,12 @@ def test_passwords_users_and_databases(limiter_on, caplog):
     assert caplog.messages == []
 
 
+def test_a_password_that_is_not_wanted_or_a_database_that_is_not_there_is_a_fault(server, limiter_on):
+    assert "refused the login" in fault_of(limiter_on(f"redis://:pw@{server.address}", POLICY))
+    assert "DB index" in fault_of(limiter_on(f"redis://{server.address}/99", POLICY))
+    assert server.client.dbsize() == 0
+
+
 def test_a_server_that_quotes_the_login_back_leaks_no_password(limiter_on):
     password = "hunter2"
     with RedisServer('rename-command AUTH ""') as server:
@@ -103,13 +114,43 @@ def test_a_unix_socket(limiter_on):
         assert_works(limiter_on(f"unix://{short}/redis.sock", POLICY))
 
 
-def test_tls_checks_the_certificate_and_the_name(limiter_on, tmp_path):
+@pytest.fixture
+def tls_server(tmp_path):
+    """The file that is its certificate, key and authority, and its port."""
     pem, port = write_certificate(tmp_path / "localhost.pem"), free_port()
     with RedisServer(f"tls-port {port}", *(f"tls-{kind}-file {pem}" for kind in ("cert", "key", "ca-cert"))):
-        mine = f"ssl_certfile={pem}&ssl_keyfile={pem}"
-        assert_works(limiter_on(f"rediss://localhost:{port}?{mine}&ssl_ca_certs={pem}", POLICY))
-        for url in (f"localhost:{port}?{mine}", f"127.0.0.1:{port}?{mine}&ssl_ca_certs={pem}"):
-            assert "is not trusted" in fault_of(limiter_on(f"rediss://{url}", POLICY))
+        yield pem, port
+
+
+def test_tls_checks_the_certificate_and_the_name(limiter_on, tls_server):
+    pem, port = tls_server
+    mine = f"ssl_certfile={pem}&ssl_keyfile={pem}"
+    assert_works(limiter_on(f"rediss://localhost:{port}?{mine}&ssl_ca_certs={pem}", POLICY))
+    for url in (f"localhost:{port}?{mine}", f"127.0.0.1:{port}?{mine}&ssl_ca_certs={pem}"):
+        assert "is not trusted" in fault_of(limiter_on(f"rediss://{url}", POLICY))
+    for db, unchecked in enumerate([f"ssl_ca_certs={pem}&ssl_check_hostname=false", "ssl_cert_reqs=none"], 1):
+        assert_works(limiter_on(f"rediss://127.0.0.1:{port}/{db}?{mine}&{unchecked}", POLICY))
+
+
+@pytest.mark.parametrize("delay_s", [0, 0.1])
+def test_no_client_certificate_is_a_fault_even_if_the_server_hangs_up_before_we_write(
+    limiter_on, tls_server, monkeypatch, delay_s
+):
+    pem, port = tls_server
+    sendall = ssl.SSLSocket.sendall
+    monkeypatch.setattr(ssl.SSLSocket, "sendall", lambda *arguments: time.sleep(delay_s) or sendall(*arguments))
+    assert "refused TLS" in fault_of(limiter_on(f"rediss://localhost:{port}?ssl_ca_certs={pem}", POLICY))
+
+
+@pytest.mark.parametrize("option", ["ssl_ca_certs", "ssl_certfile"])
+def test_a_broken_tls_file_is_a_fault_until_it_is_replaced(limiter_on, tls_server, tmp_path, option):
+    pem, port = tls_server
+    (broken := tmp_path / "broken.pem").write_text("nonsense")
+    query = urlencode({"ssl_ca_certs": pem, "ssl_certfile": pem, option: broken})
+    limiter = limiter_on(f"rediss://localhost:{port}?{query}", POLICY)
+    assert "TLS files" in fault_of(limiter)
+    broken.write_bytes(pem.read_bytes())
+    assert_works(limiter)
 
 
 def write_certificate(path):
@@ -175,13 +216,13 @@ def test_inspecting_tells_of_eviction_persistence_memory_and_an_outage(server, l
     assert (level, "unavailable" in message) == ("error", True)
 
 
-def test_redis_py_is_loaded_only_for_a_redis_url_and_its_absence_names_the_extra(policy_file):
+def test_hiredis_is_loaded_only_for_a_redis_url_and_its_absence_names_the_extra(policy_file):
     program = f"""
 import sys
 from caudal import Limiter
 Limiter({str(policy_file(POLICY))!r}).admit("standard", client="a")
-print("redis" in sys.modules)
-sys.modules["redis"] = None
+print("hiredis" in sys.modules)
+sys.modules["hiredis"] = None
 Limiter({str(policy_file(POLICY))!r}, store="redis://127.0.0.1:{free_port()}")
 """
     ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

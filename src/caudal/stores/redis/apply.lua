@@ -238,8 +238,9 @@ while ARGV[value_at] do
   parsed[steps] = batch
   -- One damaged key must not fail the other callers who share this trip.
   local worked, answer = pcall(apply, batch, key_at, value_at)
-  if not worked then answer = { err = 'ERR ' .. (answer.err or answer) } end
-  if type(answer) == 'table' then extras[#extras + 1], answer = answer, $NOT_APPLIED end
+  if not worked or type(answer) == 'table' then
+    extras[#extras + 1], answer = answer.err or answer, $NOT_APPLIED
+  end
   reply[#reply + 1] = answer
   local values = #batch[2] + #batch[4] + #batch[5]
   key_at, value_at = key_at + values + #batch[3], value_at + values + 1

@@ -24,7 +24,7 @@ from caudal.engine import meters, steps
 from caudal.engine.meters import Correction, FixedWindow, Meter, Operation, Replacement, State, TokenBucket
 from caudal.engine.planner import remember
 from caudal.engine.steps import Batch, LeaseAction, Outcome
-from caudal.errors import StoreFault
+from caudal.errors import StoreFault, StoreUnavailable
 from caudal.policy import units
 from caudal.stores import ClockNs
 from caudal.stores.redis.keyspace import COUNTER, NUMBER, RECORD, SLOTS, STATE, Keyspace
@@ -146,10 +146,13 @@ def results(reply: Any, batches: Sequence[Batch]) -> list[Result]:
     return answers
 
 
-def _not_applied(now_us: int, why: list[bytes | None] | Exception) -> Result:
-    if isinstance(why, Exception):
-        return StoreFault(f"Caudal's script failed in Redis: {why}. Does another program write to its keys?")
-    return Outcome(now_us, False, [], [], why)
+def _not_applied(now_us: int, why: list[bytes | None] | bytes) -> Result:
+    if isinstance(why, list):
+        return Outcome(now_us, False, [], [], why)
+    error = why.decode(errors="replace")
+    if "non local key" in error:  # while a slot moves, a key that the script has just emptied counts as moved
+        return StoreUnavailable("A slot of the Redis Cluster is moving.")
+    return StoreFault(f"Caudal's script failed in Redis: {error}. Does another program write to its keys?")
 
 
 def _fields(operation: Operation) -> dict[str, object]:

@@ -11,12 +11,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from redis.exceptions import AskError
-
 from caudal.engine.steps import Batch
 from caudal.errors import CaudalError, StoreFault, StoreUnavailable
 from caudal.stores.redis.background import Background
-from caudal.stores.redis.node import Node
+from caudal.stores.redis.node import Elsewhere, Node
 from caudal.stores.redis.script import BATCHES_PER_CALL, PROBE, Command, Result, Script, results
 from caudal.stores.redis.url import Address, Location
 
@@ -47,7 +45,7 @@ class Server:
         replies = self.send(node, [self._script.command(call, even_if_full) for call in calls])
         applied: list[Result] = []
         for index, reply in enumerate(replies):
-            applied += results(node.in_a_cluster() if isinstance(reply, AskError) else reply, calls[index])
+            applied += results(node.in_a_cluster() if isinstance(reply, Elsewhere) else reply, calls[index])
         return applied
 
     def primaries(self, afresh: bool = False) -> list[Node]:
@@ -79,7 +77,7 @@ class Server:
 
     def _node(self, address: Address) -> Node:
         if address not in self._nodes:  # of two threads' nodes, both must go on with the same one
-            node = Node(address, self._location.tls, self._location.options, self._timeout_s)
+            node = Node(address, self._location.tls, self._location.login, self._timeout_s)
             self._nodes.setdefault(address, node)
         return self._nodes[address]
 
