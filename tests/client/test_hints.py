@@ -27,11 +27,15 @@ def separate(reset, prefix="x-ratelimit-", **more):
     ("headers", "readings"),
     [
         ({"ratelimit": '"a";r=12;t=41, "b";r=3;t=9'}, [("a", 12, 41, None), ("b", 3, 9, None)]),
-        ({"ratelimit": '"standard";a=12;w=41', "ratelimit-policy": POLICY}, [("standard", 12, 41, 60)]),
-        ({"ratelimit": '"standard";r=12', "ratelimit-policy": POLICY}, [("standard", 12, 60, 60)]),
+        ({"ratelimit": '"standard";r=0;t=41', "ratelimit-policy": POLICY}, [("standard", 0, 41, 60)]),
+        ({"ratelimit": '"standard";a=0;w=41', "ratelimit-policy": POLICY}, [("standard", 0, 41, 60)]),
+        ({"ratelimit": '"standard";r=12', "ratelimit-policy": POLICY}, [("standard", 12, 60, None)]),
         ({"ratelimit": '"exports";r=1', "ratelimit-policy": POLICY}, [("exports", 3, None, None)]),
         ({"ratelimit": '"a, b";t=2;r=1;pk=:YQ==:'}, [("a, b", 1, 2, None)]),
         ({"ratelimit": '"a";r=-1;t=2, "b";r=?1;t=2, "c";r=1;t=2'}, [("c", 1, 2, None)]),
+        ({"ratelimit": '"a";r=1;t=2, "b";r=3;t=4.5, "c";r=5;t=6'}, [("a", 1, 2, None), ("c", 5, 6, None)]),
+        ({"ratelimit": '"a";r=1;t=2, (('}, []),
+        ({"ratelimit": '"a";r=1;t=2, '}, []),
         ({"ratelimit": "limit=100, remaining=50, reset=5"}, [("", 50, 5, None)]),
         (separate("30"), [("", 7, 30, None)]),
         (separate("30", "ratelimit-"), [("", 7, 30, None)]),
@@ -87,14 +91,14 @@ def test_the_short_cut_agrees_with_the_general_parser():
     rng = random.Random(1)
     for _ in range(500):
         members = [
-            f'"{rng.choice(["standard", "exports", "a.b-c_1"])}";r={rng.randrange(10 ** rng.randint(1, 15))}'
-            f";t={rng.randrange(100):0{rng.randint(1, 3)}}"
+            f'"{rng.choice(["standard", "exports", "a.b-c_1"])}";r={rng.randrange(10 ** rng.randint(0, 15))}'
+            + rng.choice(["", f";t={rng.randrange(100):0{rng.randint(1, 3)}}"])
             for _ in range(rng.randint(1, 4))
         ]
         short = read({"ratelimit": ", ".join(members), "ratelimit-policy": POLICY})
         general = read({"ratelimit": " ,".join(members) + " ", "ratelimit-policy": POLICY})
         assert short == general
-        assert len(short[0]) == len(members)
+        assert len(short[0]) == sum(";t=" in member or "a.b" not in member for member in members)
 
 
 SEEDS = {

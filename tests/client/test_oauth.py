@@ -1,3 +1,4 @@
+import asyncio
 import base64
 import itertools
 import time
@@ -7,8 +8,8 @@ from urllib.parse import parse_qs
 
 import pytest
 
-from caudal.client import ClientCredentials, TokenError, oauth, requests_session
-from tests.client.servers import refusal, reply
+from caudal.client import ClientCredentials, TokenError, httpx_async_client, oauth, requests_session
+from tests.client.servers import refusal, reply, script
 
 SECRET = "s3:cr et"
 
@@ -78,6 +79,20 @@ def test_the_secret_follows_no_redirect(connect, serve):
     with pytest.raises(TokenError, match="answered 307"):
         connect(oauth=credentials(identity, other)).get(other.url)
     assert other.seen == []
+
+
+def test_one_httpx_request_sent_by_many_tasks_always_carries_the_token(serve):
+    identity, api = serve(token()), serve(reply())
+
+    async def send_together():
+        async with httpx_async_client(oauth=credentials(identity, api)) as client:
+            await client.get(api.url + "/other")
+            api.app = script(refusal(), reply())
+            request = client.build_request("GET", api.url)
+            return await asyncio.gather(*(client.send(request) for _ in range(4)))
+
+    assert not any("Authorization" in response.request.headers for response in asyncio.run(send_together()))
+    assert bearers(api) == ["Bearer one"] * 6
 
 
 def test_the_callers_own_authorization_wins(connect, serve):

@@ -54,6 +54,12 @@ def test_an_api_with_no_limits_is_not_held_up(pacer):
     assert pacer.room() == 100
 
 
+def test_a_thread_that_read_the_clock_first_and_asks_second_is_not_held_up(pacer):
+    pacer.answer(pacer.ask(), standard=500)
+    pacer.now -= 0.005
+    assert pacer.room() == 100
+
+
 def test_a_slow_scout_is_joined(pacer):
     pacer.ask()
     pacer.now += 0.9

@@ -11,8 +11,6 @@ from time import sleep
 from typing import Any, Generic, TypeAlias, TypeVar
 from urllib.parse import urlsplit
 
-from .hints import Header
-
 Origin: TypeAlias = tuple[str, str, int | None]
 """Scheme, host and port."""
 
@@ -31,24 +29,31 @@ class Call(ABC, Generic[Response]):
     path: str
     resendable: bool
     """The body is known beforehand to survive being sent."""
+    response: Response
+    """The latest, to which `status`, `header`, `read` and `discard` refer."""
+    status: int
 
     @abstractmethod
     def has_authorization(self) -> bool: ...
 
     @abstractmethod
-    async def send(self, authorization: str | None) -> tuple[Response, int, Header]:
+    async def send(self, authorization: str | None) -> None:
         """Send once. `authorization` is not left on the request, where a redirect could copy it."""
 
     @abstractmethod
-    async def read(self, response: Response) -> bytes:
+    def header(self, name: str) -> str:
+        """A `hints.Header`."""
+
+    @abstractmethod
+    async def read(self) -> bytes:
         """The body, which the caller can still read afterwards."""
 
     @abstractmethod
-    async def rewind(self) -> bool:
-        """Make the request's body ready to go again, or say that it cannot be."""
+    async def discard(self) -> None: ...
 
     @abstractmethod
-    async def discard(self, response: Response) -> None: ...
+    def rewind(self) -> bool:
+        """Make the request's body ready to go again, or say that it cannot be."""
 
     @abstractmethod
     def sleep(self, seconds: float) -> Awaitable[None]: ...

@@ -6,21 +6,24 @@ Only a refusal is sent again. After a timeout, a lost connection or a 5xx the wo
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from math import inf
 from random import uniform
 from time import monotonic, time
-from typing import Literal
+from typing import Any, Literal, TypeAlias
 
 from .call import Call, Response, describe
-from .hints import MAX_BODY_BYTES, Header, Reading, Refusal, number, read_limits, read_refusal
+from .hints import MAX_BODY_BYTES, Reading, Refusal, number, read_limits, read_refusal
 from .oauth import ClientCredentials
-from .pacer import Pacer, Pause, Ticket
+from .pacer import Pacer, Pause
 
 FIRST_BACKOFF_S = 0.25
 MAX_BACKOFF_S = 30.0
 MIN_POLL_S = 0.002
 MAX_POLL_S = 0.25
 SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
+
+Reason: TypeAlias = Literal["refused", "paced", "queued"]
 
 log = logging.getLogger("caudal.client")
 
@@ -29,7 +32,7 @@ log = logging.getLogger("caudal.client")
 class Wait:
     """A wait that is about to begin."""
 
-    reason: Literal["refused", "paced", "queued"]
+    reason: Reason
     seconds: float
     """For "queued", which lasts until other calls end, the least it will take."""
     method: str
@@ -54,59 +57,50 @@ class Courier:
         if not 0 <= self.max_wait < inf:
             raise ValueError(f"max_wait is {self.max_wait!r}. Use a finite number of seconds, 0 or more.")
 
-    async def deliver(self, call: Call[Response], anonymous: bool = False) -> tuple[Response, int]:
-        """The last response to `call`, and its status."""
-        oauth = self.oauth
+    async def deliver(self, call: Call[Response], anonymous: bool = False) -> Response:
+        """The last response to `call`."""
+        oauth, pacer = self.oauth, self.pacer
         if oauth and (anonymous or call.origin != oauth.origin or call.has_authorization()):
             oauth = None
-        attempt, patience_s, queued_s, reauthorized = 1, self.max_wait, 0.0, False
+        attempt, patience_s, queued_s = 1, self.max_wait, 0.0
+        authorization, reauthorized = None, False
         while True:
-            # Asked for after every wait, which a token may not outlive.
-            authorization = await oauth.authorization(call, self._deliver_anonymously) if oauth else None
-            turn = self.pacer.admit(call.origin, call.method, call.path, monotonic(), call.resendable, patience_s)
+            if oauth:  # Asked after every wait, which a token may not outlive.
+                authorization = oauth.fresh() or await oauth.renew(call, partial(self.deliver, anonymous=True))
+            turn = pacer.admit(call.origin, call.method, call.path, monotonic(), call.resendable, patience_s)
             if isinstance(turn, Pause):
                 waited_s = await self._wait_for_turn(call, turn, attempt, queued_s, patience_s)
                 queued_s = queued_s + waited_s if turn.contended else 0.0
                 patience_s -= waited_s
                 continue
 
-            response, status, refusal = await self._send(call, authorization, turn)
+            try:
+                await call.send(authorization)
+                status, epoch_s = call.status, time()
+                readings = read_limits(call.header, epoch_s)
+                refusal = await _refusal(call, readings, epoch_s) if status >= 400 else None
+            except BaseException:
+                pacer.abandon(turn)
+                raise
+            pacer.record(turn, status, readings, refusal, monotonic(), epoch_s)
+
             if refusal:
                 wait_s = _wait_after(refusal, attempt, patience_s)
             elif status == 401 and oauth and authorization and not reauthorized:
                 wait_s, reauthorized = 0.0 if oauth.reject(authorization) else None, True
             else:
-                return response, status
-            if wait_s is None or attempt >= self.max_attempts or not await call.rewind():
-                return response, status
+                return call.response
+            if wait_s is None or attempt >= self.max_attempts or not call.rewind():
+                return call.response
 
-            await call.discard(response)
+            await call.discard()
             attempt, patience_s, queued_s = attempt + 1, patience_s - wait_s, 0.0
             if refusal:
                 self._tell("refused", wait_s, call, attempt, refusal.limits)
                 await call.sleep(wait_s)
 
-    async def _deliver_anonymously(self, call: Call[Response]) -> tuple[Response, int]:
-        return await self.deliver(call, anonymous=True)
-
-    async def _send(
-        self, call: Call[Response], authorization: str | None, ticket: Ticket
-    ) -> tuple[Response, int, Refusal | None]:
-        try:
-            response, status, header = await call.send(authorization)
-            epoch_s = time()
-            readings = read_limits(header, epoch_s)
-            refusal = None
-            if status >= 400 and _is_refusal(call.method, status, readings):
-                refusal = read_refusal(header, await _small_body(call, response, header), readings, epoch_s)
-        except BaseException:
-            self.pacer.abandon(ticket)
-            raise
-        self.pacer.record(ticket, status, readings, refusal, monotonic(), epoch_s)
-        return response, status, refusal
-
     async def _wait_for_turn(
-        self, call: Call[Response], pause: Pause, attempt: int, queued_s: float, patience_s: float
+        self, call: Call[Any], pause: Pause, attempt: int, queued_s: float, patience_s: float
     ) -> float:
         seconds = pause.seconds
         if not pause.contended:
@@ -122,12 +116,7 @@ class Courier:
         return max(seconds, monotonic() - began_at)
 
     def _tell(
-        self,
-        reason: Literal["refused", "paced", "queued"],
-        seconds: float,
-        call: Call[Response],
-        attempt: int,
-        limits: tuple[str, ...],
+        self, reason: Reason, seconds: float, call: Call[Any], attempt: int, limits: tuple[str, ...]
     ) -> None:
         url = describe(call.origin, call.path)
         level = logging.DEBUG if reason == "queued" else logging.INFO
@@ -137,19 +126,23 @@ class Courier:
             self.on_wait(Wait(reason, seconds, call.method, url, attempt, limits))
 
 
+async def _refusal(call: Call[Any], readings: Sequence[Reading], epoch_s: float) -> Refusal | None:
+    if not _is_refusal(call.method, call.status, readings):
+        return None
+    declared_bytes = number(call.header("content-length"))
+    # With no length it could be an endless stream, which only JSON makes worth the risk.
+    is_small = (
+        "json" in call.header("content-type") if declared_bytes is None else declared_bytes <= MAX_BODY_BYTES
+    )
+    return read_refusal(call.header, await call.read() if is_small else b"", readings, epoch_s)
+
+
 def _is_refusal(method: str, status: int, readings: Sequence[Reading]) -> bool:
     if status == 503:  # nginx refuses with this, but so does an application that failed halfway.
         return method in SAFE_METHODS
     if status == 403:  # GitHub's way.
         return any(left == 0 for _, left, _, _ in readings)
     return status == 429
-
-
-async def _small_body(call: Call[Response], response: Response, header: Header) -> bytes:
-    declared_bytes = number(header("content-length"))
-    # With no length it could be an endless stream, which only JSON makes worth the risk.
-    is_small = "json" in header("content-type") if declared_bytes is None else declared_bytes <= MAX_BODY_BYTES
-    return await call.read(response) if is_small else b""
 
 
 def _wait_after(refusal: Refusal, attempt: int, patience_s: float) -> float | None:

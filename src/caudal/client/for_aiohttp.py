@@ -9,15 +9,16 @@ from aiohttp.payload import BytesPayload, Payload
 
 from .call import DEFAULT_TIMEOUT_S, Call, split_url
 from .courier import Courier
-from .hints import Header
 
 # aiohttp's default is a total of 300 s, which would count the waits too.
 TIMEOUT = ClientTimeout(total=None, sock_connect=30, sock_read=300)
 
+_IN_MEMORY = (bytes, BytesPayload)
+
 
 def paced_session(courier: Courier, settings: dict[str, Any]) -> ClientSession:
-    async def middleware(request: ClientRequest, handler: ClientHandlerType) -> ClientResponse:
-        return (await courier.deliver(_Call(request, handler)))[0]
+    def middleware(request: ClientRequest, handler: ClientHandlerType) -> Awaitable[ClientResponse]:
+        return courier.deliver(_Call(request, handler))
 
     middlewares = (*settings.pop("middlewares", ()), middleware)
     return ClientSession(**{"timeout": TIMEOUT, **settings}, middlewares=middlewares)
@@ -30,31 +31,34 @@ class _Call(Call[ClientResponse]):
         self.method = request.method
         self.origin = url.scheme, url.raw_host or "", url.port
         self.path = url.raw_path
-        self.resendable = type(body := request.body) is bytes or isinstance(body, BytesPayload)
+        self.resendable = isinstance(request.body, _IN_MEMORY)
 
     def has_authorization(self) -> bool:
         return "Authorization" in self._request.headers
 
-    async def send(self, authorization: str | None) -> tuple[ClientResponse, int, Header]:
+    async def send(self, authorization: str | None) -> None:
         if authorization:
             self._request.headers["Authorization"] = authorization
         try:
-            response = await self._handler(self._request)
+            self.response = await self._handler(self._request)
         finally:
             if authorization:
                 del self._request.headers["Authorization"]
-        return _reply(response)
+        self.status = self.response.status
 
-    async def read(self, response: ClientResponse) -> bytes:
-        return await response.read()
+    def header(self, name: str) -> str:
+        return ", ".join(self.response.headers.getall(name, ()))
 
-    async def rewind(self) -> bool:
+    async def read(self) -> bytes:
+        return await self.response.read()
+
+    async def discard(self) -> None:
+        self.response.release()
+        await self._request.close()  # The interrupted upload must let go of the body.
+
+    def rewind(self) -> bool:
         body = self._request.body  # Payloads rewind themselves, and know when they cannot.
         return not (isinstance(body, Payload) and body.consumed)
-
-    async def discard(self, response: ClientResponse) -> None:
-        response.release()
-        await self._request.close()  # The interrupted upload must let go of the body.
 
     def sleep(self, seconds: float) -> Awaitable[None]:
         return asyncio.sleep(seconds)
@@ -71,8 +75,8 @@ class _Post(_Call):
         self.method, self.resendable = "POST", True
         self.origin, self.path = split_url(url)
 
-    async def send(self, authorization: str | None) -> tuple[ClientResponse, int, Header]:
-        response = await self._request.session.post(
+    async def send(self, authorization: str | None) -> None:
+        self.response = await self._request.session.post(
             self._url,
             headers=self._headers,
             data=self._body,
@@ -82,15 +86,10 @@ class _Post(_Call):
             raise_for_status=False,
             middlewares=(),
         )
-        return _reply(response)
+        self.status = self.response.status
 
-    async def rewind(self) -> bool:
+    async def discard(self) -> None:
+        self.response.release()
+
+    def rewind(self) -> bool:
         return True
-
-    async def discard(self, response: ClientResponse) -> None:
-        response.release()
-
-
-def _reply(response: ClientResponse) -> tuple[ClientResponse, int, Header]:
-    lines = response.headers.getall
-    return response, response.status, lambda name: ", ".join(lines(name, ()))

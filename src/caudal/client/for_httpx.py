@@ -2,10 +2,10 @@
 
 It wraps the client's private `_send_single_request`, because no public hook will do: `transport=` turns
 off environment proxies, and `send` covers a whole chain of redirects, of which only one hop was refused.
+It reads `URL._uri_reference` and `Headers._list`, as their public faces copy and re-encode on every use.
 """
 
-from collections.abc import Awaitable, Callable
-from functools import partial
+from collections.abc import Awaitable, Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -13,59 +13,73 @@ import anyio
 
 from .call import DEFAULT_PORTS, Call, rewinder, run_blocking, sleep_blocking
 from .courier import Courier
-from .hints import Header
 
 
 def paced_client(library: ModuleType, courier: Courier, settings: dict[str, Any]) -> Any:
     client = library.Client(**settings)
     send = client._send_single_request
-
-    async def send_once(request: Any) -> Any:
-        return send(request)
-
-    def deliver(request: Any) -> Any:
-        return run_blocking(courier.deliver(_Call(library, send_once, request)))[0]
-
-    client._send_single_request = deliver
+    client._send_single_request = lambda request: run_blocking(courier.deliver(_Call(library, send, request)))
     return client
 
 
 def paced_async_client(library: ModuleType, courier: Courier, settings: dict[str, Any]) -> Any:
     client = library.AsyncClient(**settings)
-    send_once = client._send_single_request
-
-    async def deliver(request: Any) -> Any:
-        return (await courier.deliver(_AsyncCall(library, send_once, request)))[0]
-
-    client._send_single_request = deliver
+    send = client._send_single_request
+    client._send_single_request = lambda request: courier.deliver(_AsyncCall(library, send, request))
     return client
 
 
 class _Call(Call[Any]):
-    def __init__(self, library: ModuleType, send_once: Callable[[Any], Awaitable[Any]], request: Any) -> None:
-        self._library, self._send_once, self._request = library, send_once, request
-        url = request.url
+    is_async = False
+    resendable = True
+    _rewinds: Sequence[Callable[[], object] | None] = ()
+
+    def __init__(self, library: ModuleType, send: Callable[[Any], Any], request: Any) -> None:
+        self._library, self._send, self._request = library, send, request
+        scheme, _, host, port, path, _, _ = request.url._uri_reference
         self.method = request.method
-        self.origin = url.scheme, url.raw_host.decode("ascii"), url.port or DEFAULT_PORTS.get(url.scheme)
-        self.path = url.raw_path.partition(b"?")[0].decode("ascii")
-        in_memory = isinstance(request.stream, library.ByteStream)
-        self._rewinds = [] if in_memory else [rewinder(source) for source in _sources(request.stream)]
-        self.resendable = in_memory or None not in self._rewinds
+        self.origin = scheme, host, port or DEFAULT_PORTS.get(scheme)
+        self.path = path or "/"
+        if not isinstance(request.stream, library.ByteStream):
+            self._rewinds = [rewinder(source) for source in _sources(request.stream)]
+            self.resendable = None not in self._rewinds
 
     def has_authorization(self) -> bool:
-        return "Authorization" in self._request.headers
+        return b"authorization" in [name for _, name, _ in self._request.headers._list]
 
-    async def send(self, authorization: str | None) -> tuple[Any, int, Header]:
+    async def send(self, authorization: str | None) -> None:
+        request = self._request
+        if authorization:  # On a copy, as other threads or tasks may be sending the same request.
+            request = self._library.Request(
+                request.method,
+                request.url,
+                headers=request.headers,
+                stream=request.stream,
+                extensions=request.extensions,
+            )
+            request.headers["Authorization"] = authorization
+        self.response = response = await self._send(request) if self.is_async else self._send(request)
+        self.status = response.status_code
         if authorization:
-            self._request.headers["Authorization"] = authorization
-        try:
-            response = await self._send_once(self._request)
-        finally:
-            if authorization:
-                self._request.headers.pop("Authorization", None)
-        return response, response.status_code, partial(_header, response.headers.raw)
+            response.request = self._request
 
-    async def rewind(self) -> bool:
+    def header(self, name: str) -> str:
+        wanted, text = name.encode(), ""
+        for _, key, value in self.response.headers._list:
+            if key == wanted:
+                text = f"{text}, {value.decode('latin-1')}" if text else value.decode("latin-1")
+        return text
+
+    async def read(self) -> bytes:
+        try:
+            return bytes(await self.response.aread() if self.is_async else self.response.read())
+        finally:
+            await self.discard()
+
+    async def discard(self) -> None:
+        self.response.close()
+
+    def rewind(self) -> bool:
         for rewind in filter(None, self._rewinds):
             rewind()
         stream = self._request.stream
@@ -73,42 +87,23 @@ class _Call(Call[Any]):
             self._request.stream = type(stream)(stream._stream)  # httpx2 reads a stream only once.
         return self.resendable
 
-    def post(self, url: str, headers: dict[str, str], body: bytes) -> "_Call":
-        timeout = {"timeout": self._request.extensions.get("timeout", {})}
-        request = self._library.Request("POST", url, headers=headers, content=body, extensions=timeout)
-        return type(self)(self._library, self._send_once, request)
-
-    async def read(self, response: Any) -> bytes:
-        try:
-            return bytes(response.read())
-        finally:
-            response.close()
-
-    async def discard(self, response: Any) -> None:
-        response.close()
-
     def sleep(self, seconds: float) -> Awaitable[None]:
         return sleep_blocking(seconds)
 
+    def post(self, url: str, headers: dict[str, str], body: bytes) -> "_Call":
+        timeout = {"timeout": self._request.extensions.get("timeout", {})}
+        request = self._library.Request("POST", url, headers=headers, content=body, extensions=timeout)
+        return type(self)(self._library, self._send, request)
+
 
 class _AsyncCall(_Call):
-    async def read(self, response: Any) -> bytes:
-        try:
-            return bytes(await response.aread())
-        finally:
-            await response.aclose()
+    is_async = True
 
-    async def discard(self, response: Any) -> None:
-        await response.aclose()
+    async def discard(self) -> None:
+        await self.response.aclose()
 
     def sleep(self, seconds: float) -> Awaitable[None]:
         return anyio.sleep(seconds)
-
-
-def _header(lines: list[tuple[bytes, bytes]], name: str) -> str:
-    """Cheaper than httpx's own lookup, which first decodes every header to guess their encoding."""
-    wanted = name.encode()
-    return b", ".join([value for key, value in lines if key.lower() == wanted]).decode("latin-1")
 
 
 def _sources(stream: Any) -> list[Any]:

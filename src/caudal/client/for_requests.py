@@ -7,7 +7,6 @@ from requests.adapters import BaseAdapter, HTTPAdapter
 
 from .call import DEFAULT_TIMEOUT_S, Call, rewinder, run_blocking, sleep_blocking, split_url
 from .courier import Courier
-from .hints import Header
 
 POOL_SIZE = 64
 
@@ -31,7 +30,7 @@ class _PacedAdapter(BaseAdapter):
 
     def send(self, request: PreparedRequest, **settings: Any) -> Response:  # type: ignore[override]
         call = _Call(self._session, self._mounted, request, settings)
-        return run_blocking(self._session.courier.deliver(call))[0]
+        return run_blocking(self._session.courier.deliver(call))
 
     def close(self) -> None:
         self._mounted.close()
@@ -49,32 +48,34 @@ class _Call(Call[Response]):
         self._session, self._adapter, self._request, self._settings = session, adapter, request, settings
         self.method = request.method or "GET"
         self.origin, self.path = split_url(request.url or "")
-        in_memory = request.body is None or isinstance(request.body, bytes | bytearray | str)
+        in_memory = request.body is None or isinstance(request.body, (bytes, bytearray, str))
         self._rewind = None if in_memory else rewinder(request.body)
         self.resendable = in_memory or self._rewind is not None
 
     def has_authorization(self) -> bool:
         return "Authorization" in self._request.headers
 
-    async def send(self, authorization: str | None) -> tuple[Response, int, Header]:
+    async def send(self, authorization: str | None) -> None:
         request = self._request
         if authorization:
             request = request.copy()
             request.headers["Authorization"] = authorization
-        response = self._adapter.send(request, **self._settings)
-        response.request = self._request
-        return response, response.status_code, lambda name: response.headers.get(name, "")
+        self.response = response = self._adapter.send(request, **self._settings)
+        self.status, response.request = response.status_code, self._request
 
-    async def read(self, response: Response) -> bytes:
-        return response.content
+    def header(self, name: str) -> str:
+        return self.response.headers.get(name, "")
 
-    async def rewind(self) -> bool:
+    async def read(self) -> bytes:
+        return self.response.content
+
+    async def discard(self) -> None:
+        self.response.close()
+
+    def rewind(self) -> bool:
         if self._rewind:
             self._rewind()
         return self.resendable
-
-    async def discard(self, response: Response) -> None:
-        response.close()
 
     def post(self, url: str, headers: dict[str, str], body: bytes) -> "_Call":
         session, given = self._session, self._settings

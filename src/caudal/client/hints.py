@@ -15,7 +15,7 @@ Header: TypeAlias = Callable[[str], str]
 """Looks up a lower-case name: repeated lines joined by commas, and "" when absent."""
 
 Reading: TypeAlias = tuple[str, int, float | None, int | None]
-"""One limit as a response reports it: name, calls left, seconds to reset, window in seconds.
+"""One limit as a response reports it: name, calls left, seconds to reset and, if it is spent, its window.
 
 A concurrency cap never resets, and gives its size as the calls left. A tuple, as every response makes some.
 """
@@ -25,7 +25,8 @@ MAX_BODY_BYTES = 64 * 1024
 MAX_FIELD_CHARS = 4096
 
 _NUMBER = re.compile(r"[0-9]{1,30}(\.[0-9]{1,30})?")
-_PLAIN_MEMBER = re.compile(r'"([\w.-]+)";r=(\d{1,15});t=(\d{1,15})', re.ASCII)
+# A member of `RateLimit` as it is usually spelt. Whatever else is there matches with no name.
+_PLAIN_MEMBER = re.compile(r'(?as)"([\w.-]+)";r=(\d{1,15})(?:;t=(\d{1,15})|)(?:, (?!\Z)|\Z)|.+')
 _PREFIXES = ("x-ratelimit-", "ratelimit-", "x-rate-limit-")
 # No delay is 31 years long, so a larger reset is a moment: in seconds, or beyond that in milliseconds.
 _EPOCH_SECONDS = 1e9
@@ -41,9 +42,17 @@ class Refusal(NamedTuple):
 
 def read_limits(header: Header, epoch_s: float) -> list[Reading]:
     field = header("ratelimit")
-    if field and (readings := _from_structured(field, header("ratelimit-policy"))):
-        return readings
-    return _from_separate_headers(header, epoch_s)
+    readings: list[Reading] = []
+    if len(field) <= MAX_FIELD_CHARS:
+        # The usual spelling skips the general parser, which alone costs 5% of a fast request.
+        for name, r, t in _PLAIN_MEMBER.findall(field):
+            if t and (left := int(r)):
+                readings.append((name, left, int(t), None))
+            elif name:
+                readings += _with_policy(name, int(r), int(t) if t else None, header)
+            else:
+                readings = _from_list(field, header) or _from_dictionary(field)
+    return readings or _from_separate_headers(header, epoch_s)
 
 
 def read_refusal(header: Header, body: bytes, readings: Sequence[Reading], epoch_s: float) -> Refusal:
@@ -78,31 +87,24 @@ def number(value: object) -> float | None:
     return None
 
 
-def _from_structured(field: str, policy_field: str) -> list[Reading]:
-    if len(field) > MAX_FIELD_CHARS or len(policy_field) > MAX_FIELD_CHARS:
-        return []
-    windows, caps = _policies(policy_field)
-    readings: list[Reading] = []
-    # The usual spelling skips the general parser, which alone costs 5% of a fast request.
-    for member in field.split(", "):
-        if not (plain := _PLAIN_MEMBER.fullmatch(member)):
-            return _from_list(field, windows, caps) or _from_dictionary(field)
-        name, left, reset_s = plain.groups()
-        readings.append((name, int(left), int(reset_s), windows.get(name)))
-    return readings
-
-
-def _from_list(field: str, windows: Mapping[str, int], caps: Mapping[str, int]) -> list[Reading]:
+def _from_list(field: str, header: Header) -> list[Reading]:
     readings: list[Reading] = []
     for name, parameters in _members(field):
         # Later drafts rename r to a, and t to w.
-        left = _count(parameters.get("r", parameters.get("a")))
-        reset_s = _count(parameters.get("t", parameters.get("w", windows.get(name))))
-        if left is not None and reset_s is not None:
-            readings.append((name, left, reset_s, windows.get(name)))
-        elif name in caps:
-            readings.append((name, caps[name], None, None))
+        left, reset_s = parameters.get("r", parameters.get("a")), parameters.get("t", parameters.get("w"))
+        readings += _with_policy(name, _count(left), _count(reset_s), header)
     return readings
+
+
+def _with_policy(name: str, left: int | None, reset_s: int | None, header: Header) -> list[Reading]:
+    """A member of `RateLimit`, completed from `RateLimit-Policy`. Empty if it still says too little."""
+    field = header("ratelimit-policy")
+    windows, caps = _policies(field if len(field) <= MAX_FIELD_CHARS else "")
+    if reset_s is None:
+        reset_s = windows.get(name)
+    if left is not None and reset_s is not None:
+        return [(name, left, reset_s, None if left else windows.get(name))]
+    return [(name, caps[name], None, None)] if name in caps else []
 
 
 def _from_dictionary(field: str) -> list[Reading]:
@@ -179,8 +181,11 @@ def _until(moment: float | None, header: Header, epoch_s: float) -> float | None
 
 def _moment(text: str) -> float | None:
     """Epoch seconds from an HTTP or ISO 8601 date."""
-    if not 16 <= len(text) <= 64:
-        return None
+    return _parse_date(text) if 16 <= len(text) <= 64 else None
+
+
+@lru_cache(maxsize=64)  # `Date` changes once a second, and a reset once a window.
+def _parse_date(text: str) -> float | None:
     try:
         moment = datetime.fromisoformat(text) if text[4] == "-" else parsedate_to_datetime(text)
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

@@ -7,11 +7,13 @@ from ipaddress import ip_address
 from math import inf
 from threading import Lock
 from time import monotonic
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 from urllib.parse import quote_plus, urlencode
 
-from .call import Call, Origin, Response, describe, split_url
+from .call import Call, Origin, describe, split_url
 from .hints import json_object, number
+
+Deliver: TypeAlias = Callable[[Call[Any]], Awaitable[object]]
 
 RENEWAL_MARGIN_S = 60
 REJECTION_INTERVAL_S = 60
@@ -77,9 +79,12 @@ class ClientCredentials:
         self._rejecting = Lock()
         self._rejected_at = -inf
 
-    async def authorization(
-        self, call: Call[Response], deliver: Callable[[Call[Response]], Awaitable[tuple[Response, int]]]
-    ) -> str:
+    def fresh(self) -> str | None:
+        """The `Authorization` header, unless it is time to `renew` it."""
+        token = self._token
+        return token.authorization if monotonic() < token.renew_at else None
+
+    async def renew(self, call: Call[Any], deliver: Deliver) -> str:
         """The header for `call`. One caller fetches, and the others share its token or its failure."""
         asked_at = monotonic()
         while (token := self._token).renew_at <= monotonic():
@@ -108,14 +113,12 @@ class ClientCredentials:
                 self._token, self._rejected_at = _NO_TOKEN, monotonic()
             return authorization != self._token.authorization
 
-    async def _fetch(
-        self, call: Call[Response], deliver: Callable[[Call[Response]], Awaitable[tuple[Response, int]]]
-    ) -> _Token:
+    async def _fetch(self, call: Call[Any], deliver: Deliver) -> _Token:
         request = call.post(self._url, self._headers, self._body)
         endpoint = describe(request.origin, request.path)
         try:
-            response, status = await deliver(request)
-            return _parse_token(endpoint, status, await request.read(response), monotonic())
+            await deliver(request)
+            return _parse_token(endpoint, request.status, await request.read(), monotonic())
         except Exception as error:
             reason = f"{endpoint} gave no token: {type(error).__name__}."
             self._failure = (monotonic(), str(error) if isinstance(error, TokenError) else reason)

@@ -36,14 +36,21 @@ class Pacer:
         with self._lock:
             site = self._sites.get(origin) or self._add(origin)
             route = site.route(method, path)
-            pause = _pause(route, now, resendable)
+            quotas = route.quotas
+            pause = Pause(route.next_at - now, (), contended=True) if now < route.next_at else None
+            for quota in quotas:
+                if quota.in_flight >= quota.left:
+                    seconds = quota.closed_for(now, resendable)
+                    if seconds is not None and (pause is None or seconds > pause.seconds):
+                        pause = Pause(seconds, (quota.name,) if quota.name else (), contended=not seconds)
             if pause and pause.seconds < patience_s:
                 return pause
-            for quota in route.quotas:
+            for quota in quotas:
                 quota.in_flight += 1
                 quota.sent_at = now
-            route.next_at = now + route.gap_s
-            return site, route, route.quotas, now
+            if route.gap_s:  # With no gap, a thread that read the clock earlier must not find itself early.
+                route.next_at = now + route.gap_s
+            return site, route, quotas, now
 
     def abandon(self, ticket: Ticket) -> None:
         """The call ended with no answer."""
@@ -66,14 +73,14 @@ class Pacer:
                 quota.in_flight -= 1
             quotas = []
             for name, left, reset_s, window_s in readings:
-                quota = site.quota(name) if name else route.unnamed
+                quota = site.quotas[name] if name else route.unnamed
                 quotas.append(quota)
                 if refusal and name in refusal.limits:
                     quota.note_refusal(sent_at)
                     quota.close(refusal.wait_s or 0, now)
                     continue
                 quota.read(left, reset_s, sent_at, now)
-                if not left and window_s and reset_s:
+                if window_s and not left and reset_s:
                     quota.expect_aligned_reset(sent_at + reset_s - 1, window_s, epoch_s - now)
             if not quotas and status >= 400:
                 # An error may come from a proxy that knows nothing of the limits.
@@ -95,12 +102,3 @@ class Pacer:
             del self._sites[next(iter(self._sites))]
         site = self._sites[origin] = Site()
         return site
-
-
-def _pause(route: Route, now: float, resendable: bool) -> Pause | None:
-    pause = Pause(route.next_at - now, (), contended=True) if now < route.next_at else None
-    for quota in route.quotas:
-        seconds = quota.closed_for(now, resendable)
-        if seconds is not None and (pause is None or seconds > pause.seconds):
-            pause = Pause(seconds, (quota.name,) if quota.name else (), contended=not seconds)
-    return pause

@@ -26,9 +26,7 @@ class Quota:
         self.sent_at = -inf
 
     def closed_for(self, now: float, resendable: bool) -> float | None:
-        """None if a call may go. Else the seconds to wait, or 0 if that depends on calls in flight."""
-        if self.in_flight < self.left:
-            return None
+        """With no room left: the seconds to wait, 0 if that depends on calls in flight, or None to scout."""
         opens_at = min(self.resets_at, self.likely_at) if resendable else self.resets_at
         if now < opens_at:
             return 0 if self.left else opens_at - now

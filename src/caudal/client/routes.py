@@ -4,7 +4,6 @@
 have been seen there to show that the segment is a variable.
 """
 
-import re
 from math import inf
 
 from .hints import UNNAMED
@@ -12,10 +11,12 @@ from .quota import Quota
 
 MAX_ENTRIES = 2048
 MAX_LITERAL_SIBLINGS = 8
+MAX_DEPTH = 16
 MIN_GAP_S = 0.01
 MAX_GAP_S = 5.0
 
-_ID_SEGMENT = re.compile(r"/(?!v[0-9])[^/0-9]*+[0-9][^/]*")
+_DIGITS = frozenset("0123456789")
+_VERSIONS = frozenset(f"v{digit}" for digit in _DIGITS)
 
 
 class Route:
@@ -48,35 +49,45 @@ class Route:
         self.good_gap_s = self.gap_s
 
 
+class _Place:
+    """A node in the tree of methods and path segments. Its child "*" stands for ids and other variables."""
+
+    __slots__ = ("children", "route")
+
+    def __init__(self) -> None:
+        self.children: dict[str, _Place] = {}
+        self.route: Route | None = None
+
+
+class _Quotas(dict[str, Quota]):
+    def __missing__(self, name: str) -> Quota:
+        if len(self) >= MAX_ENTRIES:
+            self.clear()
+        quota = self[name] = Quota(name)
+        return quota
+
+
 class Site:
     """The routes and named limits of one origin. Bounded: what overflows is forgotten and learned again."""
 
     def __init__(self) -> None:
-        self._routes: dict[str, Route] = {}
-        self._literals: dict[str, set[str]] = {}
-        self._quotas: dict[str, Quota] = {}
+        self.quotas = _Quotas()
+        self._root, self._places = _Place(), 0
 
     def route(self, method: str, path: str) -> Route:
-        pattern = method + _ID_SEGMENT.sub("/*", path)
-        return self._routes.get(pattern) or self._learn(pattern)
+        place = self._root
+        for segment in (method + path).split("/", MAX_DEPTH):
+            place = place.children.get(segment) or self._child(place.children, segment)
+        if not place.route:
+            place.route = Route()
+        return place.route
 
-    def quota(self, name: str) -> Quota:
-        if name not in self._quotas:
-            if len(self._quotas) >= MAX_ENTRIES:
-                self._quotas.clear()
-            self._quotas[name] = Quota(name)
-        return self._quotas[name]
-
-    def _learn(self, pattern: str) -> Route:
-        if max(len(self._routes), len(self._literals)) >= MAX_ENTRIES:
-            self._routes.clear()
-            self._literals.clear()
-        template, *segments = pattern.split("/", 16)
-        for segment in segments:
-            literals = self._literals.setdefault(template, set())
-            if len(literals) < MAX_LITERAL_SIBLINGS:
-                literals.add(segment)
-            template += f"/{segment}" if segment in literals else "/*"
-        if template not in self._routes:
-            self._routes[template] = Route()
-        return self._routes[template]
+    def _child(self, children: dict[str, _Place], segment: str) -> _Place:
+        if len(children) >= MAX_LITERAL_SIBLINGS or not (_DIGITS.isdisjoint(segment) or segment[:2] in _VERSIONS):
+            segment = "*"
+        if segment not in children:
+            children[segment] = _Place()
+            self._places += 1
+            if self._places > MAX_ENTRIES:
+                self._root, self._places = _Place(), 0
+        return children[segment]
