@@ -62,6 +62,18 @@ def test_a_token_is_kept_until_shortly_before_it_expires(serve, monkeypatch):
     assert bearers(api) == ["Bearer t1", "Bearer t1", "Bearer t2"]
 
 
+def test_a_token_serves_until_it_expires_if_its_renewal_fails(serve, monkeypatch):
+    identity, api = serve(token(), reply(500)), serve(reply())
+    with requests_session(oauth=credentials(identity, api)) as session:
+        for now in (0, 3590, 3594, 3599):
+            monkeypatch.setattr(oauth, "monotonic", lambda now=now: now)
+            session.get(api.url)
+        monkeypatch.setattr(oauth, "monotonic", lambda: 3600)
+        with pytest.raises(TokenError, match="answered 500"):
+            session.get(api.url)
+    assert (bearers(api), len(identity.seen)) == (["Bearer one"] * 4, 4)
+
+
 def test_the_token_goes_to_no_other_origin(connect, serve):
     identity, other = serve(token()), serve(reply())
     api = serve(reply(302, Location="/moved"), reply(302, Location=other.url))

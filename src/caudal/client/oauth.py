@@ -16,6 +16,7 @@ from .hints import json_object, number
 Deliver: TypeAlias = Callable[[Call[Any]], Awaitable[object]]
 
 RENEWAL_MARGIN_S = 60
+RENEWAL_RETRY_S = 5
 REJECTION_INTERVAL_S = 60
 POLL_S = 0.02
 
@@ -89,6 +90,8 @@ class ClientCredentials:
         asked_at = monotonic()
         while (token := self._token).renew_at <= monotonic():
             failed_at, reason = self._failure
+            if monotonic() < min(token.expires_at, failed_at + RENEWAL_RETRY_S):
+                break
             if failed_at > asked_at:
                 raise TokenError(reason)
             if self._fetching.acquire(blocking=False):
@@ -97,6 +100,9 @@ class ClientCredentials:
                         continue
                     self._token = token = await self._fetch(call, deliver)
                     break
+                except TokenError:
+                    if monotonic() >= token.expires_at:  # An early renewal may fail while the token lasts.
+                        raise
                 finally:
                     self._fetching.release()
             if monotonic() < token.expires_at:
