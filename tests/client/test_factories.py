@@ -1,4 +1,6 @@
+import copy
 import math
+import pickle
 import subprocess
 import sys
 
@@ -61,6 +63,20 @@ def test_a_mounted_adapter_is_still_paced(serve):
         session.mount("http://", HTTPAdapter(max_retries=2))
         assert session.get(server.url).ok
         assert session.get_adapter(server.url).max_retries.total == 2
+
+
+def test_a_setting_made_through_get_adapter_holds():
+    with client.requests_session() as session:
+        session.get_adapter("https://api.example").max_retries = 3
+        assert session.adapters["https://"].max_retries == 3
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, lambda session: pickle.loads(pickle.dumps(session))])
+def test_a_copied_or_pickled_session_keeps_its_options(serve, duplicate):
+    server = serve(refusal(0.001))
+    with client.requests_session(max_attempts=2) as original, duplicate(original) as session:
+        assert session.get(server.url).status_code == 429
+    assert len(server.seen) == 2
 
 
 def test_httpx_keeps_its_environment_proxies_and_its_own_settings(serve, monkeypatch):

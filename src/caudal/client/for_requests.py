@@ -12,6 +12,8 @@ POOL_SIZE = 64
 
 
 class PacedSession(Session):
+    __attrs__ = [*Session.__attrs__, "courier"]  # noqa: RUF012 (what a copy or a pickle keeps)
+
     def __init__(self, courier: Courier) -> None:
         super().__init__()
         self.courier = courier
@@ -24,9 +26,13 @@ class PacedSession(Session):
 
 
 class _PacedAdapter(BaseAdapter):
+    """Passes for the mounted adapter, whose attributes it reads and sets."""
+
+    _session: PacedSession
+    _mounted: BaseAdapter
+
     def __init__(self, session: PacedSession, mounted: BaseAdapter) -> None:
-        self._session = session
-        self._mounted = mounted
+        self.__dict__.update(_session=session, _mounted=mounted)
 
     def send(self, request: PreparedRequest, **settings: Any) -> Response:  # type: ignore[override]
         call = _Call(self._session, self._mounted, request, settings)
@@ -37,6 +43,9 @@ class _PacedAdapter(BaseAdapter):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._mounted, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._mounted, name, value)
 
 
 class _Call(Call[Response]):

@@ -29,6 +29,9 @@ class Pacer:
         self._lock = Lock()
         self._sites: dict[Origin, Site] = {}
 
+    def __reduce__(self) -> tuple[type["Pacer"], tuple[()]]:
+        return Pacer, ()  # Another process has its own clock and its own calls in flight.
+
     def admit(
         self, origin: Origin, method: str, path: str, now: float, resendable: bool, patience_s: float
     ) -> Ticket | Pause:
