@@ -24,14 +24,17 @@ POLICY = '[limits.standard]\nrate = "5/10y"\nper = "client"'
 
 
 def assert_works(limiter):
-    decisions = [limiter.admit("standard", client="a"), asyncio.run(limiter.admit_async("standard", client="a"))]
-    assert [(each.degraded, each.remaining["standard"]) for each in decisions] == [(False, 4), (False, 3)]
+    """Sync, then async through the thread, then async on the loop."""
+    decisions = [limiter.admit("standard", client="a")]
+    decisions += [asyncio.run(limiter.admit_async("standard", client="a")) for _ in range(2)]
+    assert [each.remaining["standard"] for each in decisions if not each.degraded] == [4, 3, 2]
 
 
 def fault_of(limiter):
     """All that would be printed."""
-    with pytest.raises(StoreFault):
-        asyncio.run(limiter.admit_async("standard", client="a"))
+    for _ in range(2):  # the second finds itself alone
+        with pytest.raises(StoreFault):
+            asyncio.run(limiter.admit_async("standard", client="a"))
     with pytest.raises(StoreFault) as fault:
         limiter.admit("standard", client="a")
     assert not limiter.store.degraded
@@ -130,6 +133,14 @@ def test_tls_checks_the_certificate_and_the_name(limiter_on, tls_server):
         assert "is not trusted" in fault_of(limiter_on(f"rediss://{url}", POLICY))
     for db, unchecked in enumerate([f"ssl_ca_certs={pem}&ssl_check_hostname=false", "ssl_cert_reqs=none"], 1):
         assert_works(limiter_on(f"rediss://127.0.0.1:{port}/{db}?{mine}&{unchecked}", POLICY))
+
+
+def test_commands_and_replies_of_many_tls_records(limiter_on, tls_server):
+    pem, port = tls_server
+    policy = '[jobs.work]\nrunning = 1\nper = "client"\nphases = [{ name = "run", within = "1h" }]'
+    jobs = limiter_on(f"rediss://localhost:{port}?ssl_certfile={pem}&ssl_ca_certs={pem}", policy).jobs
+    job = asyncio.run(jobs.start_async("work", client="a", data="x" * 60_000))
+    assert asyncio.run(jobs.get_async(job.id)).data == jobs.get(job.id).data == "x" * 60_000
 
 
 @pytest.mark.parametrize("delay_s", [0, 0.1])

@@ -183,6 +183,7 @@ def test_namespaces_keep_policies_apart(shared_redis, tmp_path):
 def test_every_counter_and_set_of_slots_expires_but_a_plan_does_not(server, limiter_on):
     limiter = limiter_on(server.url, POLICY + '[limits.brief]\nrate = "5/minute"\nper = "client"')
     limiter.set_plan("big", client="acme")
+    limiter.admit("standard", "search", "everyone", "brief", client="acme")  # so that these are rewritten
     with limiter.hold("standard", "search", "everyone", "brief", "exports", client="acme") as decision:
         assert counters_without_expiry(server) == []
         (brief,) = server.client.keys("*:brief/*")

@@ -153,6 +153,15 @@ local function put(key, value, expires)
   end
 end
 
+-- Within a window the expiry stays, and keeping a TTL is cheaper than setting it. A test's clock needs a new one.
+local function put_state(key, state)
+  if not state then return put(key, nil) end
+  local value, stamp, keep = struct.pack($STATE, unpack(state)), struct.unpack('<i8i8', stored[key] or $NO_STATE)
+  if stamp ~= state[1] or keep ~= state[2] or ARGV[1] ~= '' then return put(key, value, state[1] + state[2]) end
+  stored[key] = value
+  call('SET', key, value, 'KEEPTTL')
+end
+
 local function live_record(key)
   local record = stored[key]
   return record and now < struct.unpack('<i8', record) and string.sub(record, 9)
@@ -211,9 +220,7 @@ local function apply(batch, key_at, value_at)
   local answer = allowed and $ALLOWED or $REFUSED
   for i = 1, #charges do
     local key, after = KEYS[key_at + i], changes[i] -- false if it is unchanged, nil if it is forgotten
-    if after ~= false and not dry_run and (allowed or rooms[i] < charges[i].amount) then
-      put(key, after and struct.pack($STATE, unpack(after)), after and after[1] + after[2])
-    end
+    if after ~= false and not dry_run and (allowed or rooms[i] < charges[i].amount) then put_state(key, after) end
     answer = answer .. struct.pack('<i8', rooms[i]) .. (stored[key] or $NO_STATE)
   end
   key_at = key_at + #charges

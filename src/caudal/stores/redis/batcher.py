@@ -2,13 +2,14 @@
 
 So nothing blocks an event loop, not even DNS or TLS; a stalled loop cannot pass for a stalled Redis;
 a cancelled caller cancels nobody else; and no connection is tied to a loop that may close.
+Waking the thread costs half as much as a trip, so a caller with nobody to share one tries its own loop first.
 """
 
 from __future__ import annotations
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
@@ -19,23 +20,39 @@ from caudal.stores.redis.script import Result
 BATCHES_PER_TRIP = 1024
 _IDLE_S = 1.0
 
-_Answer = tuple[asyncio.Future[Outcome], Result]
+_Answer = tuple[asyncio.Future[Result], Result]
 
 
 class Batcher(PerProcess):
-    def __init__(self, apply_all: Callable[[Sequence[Batch]], list[Result]]) -> None:
-        self._apply_all = apply_all
+    def __init__(
+        self,
+        apply_all: Callable[[Sequence[Batch]], list[Result]],
+        apply_on_loop: Callable[[Batch], Awaitable[Result | None]],
+    ) -> None:
+        self._apply_all, self._apply_on_loop = apply_all, apply_on_loop
         self._thread = Background("caudal-redis")
         super().__init__()
 
     def _start_afresh(self) -> None:
-        self._waiting: SimpleQueue[tuple[Batch, asyncio.Future[Outcome]]] = SimpleQueue()
+        self._waiting: SimpleQueue[tuple[Batch, asyncio.Future[Result]]] = SimpleQueue()
+        self._callers, self._last_was_alone = 0, False  # only hints, so threads may race for them
 
-    def submit(self, batch: Batch) -> asyncio.Future[Outcome]:
-        future: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
-        self._waiting.put((batch, future))
-        self._thread.keep_running(self._make_trip)
-        return future
+    async def apply(self, batch: Batch, may_use_loop: bool) -> Outcome:
+        # The first of a burst is alone too, and does better to wait for the rest.
+        alone, self._last_was_alone = self._last_was_alone and not self._callers, not self._callers
+        self._callers += 1
+        try:
+            result = await self._apply_on_loop(batch) if alone and may_use_loop else None
+            if result is None:
+                future: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
+                self._waiting.put((batch, future))
+                self._thread.keep_running(self._make_trip)
+                result = await future
+        finally:
+            self._callers -= 1
+        if isinstance(result, Outcome):
+            return result
+        raise result
 
     def _make_trip(self) -> bool:
         try:
@@ -59,9 +76,5 @@ class Batcher(PerProcess):
 
 def _deliver(answers: list[_Answer]) -> None:
     for future, result in answers:
-        if future.done():  # cancelled
-            continue
-        if isinstance(result, Outcome):
+        if not future.done():  # or it was cancelled
             future.set_result(result)
-        else:
-            future.set_exception(result)

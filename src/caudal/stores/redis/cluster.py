@@ -46,6 +46,9 @@ class Cluster(Server):
             even_if_full = True  # a batch that has begun must be able to finish, or to give back
         return [applied[index] for index in range(len(batches))]
 
+    async def apply_on_loop(self, batch: Batch) -> None:
+        return None  # any batch may span slots, or be redirected
+
     def _apply_parts(self, parts: list[Part], even_if_full: bool) -> list[Result]:
         by_tag = defaultdict(list)
         for tag, batch in parts:

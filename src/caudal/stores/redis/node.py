@@ -16,7 +16,7 @@ from hiredis import HiredisError, ReplyError, pack_command
 
 from caudal.errors import StoreFault, StoreUnavailable
 from caudal.stores.redis.background import PerProcess
-from caudal.stores.redis.connection import Connection
+from caudal.stores.redis.connection import ALWAYS_FITS_BYTES, Connection
 from caudal.stores.redis.script import SOURCES, Command
 from caudal.stores.redis.url import Address, Tls, show
 
@@ -66,6 +66,22 @@ class Node(PerProcess):
             for index, reply in zip(missed, self._exchange(again, asking), strict=True):
                 replies[index] = reply
         return replies
+
+    async def send_on_loop(self, command: Command) -> Any:
+        """One reply, or None if sending it could block: that takes an open connection with room in its buffer."""
+        packed = _pack(command)
+        if len(packed) > ALWAYS_FITS_BYTES or not (connection := self._idle_connection()):
+            return None
+        try:
+            connection.send(packed)
+            reply = await connection.read_async()
+        except BaseException as error:
+            connection.close()  # or its next user would get this reply
+            if isinstance(error, OSError | HiredisError):
+                return self._translate(error)
+            raise
+        self._keep(connection)
+        return self._translate(reply) if type(reply) is ReplyError else reply
 
     def ask(self, *command: bytes | str | int) -> Any:
         """One reply. Raises StoreUnavailable or StoreFault."""
@@ -118,12 +134,11 @@ class Node(PerProcess):
         while True:
             try:
                 connection = self._idle.pop()
-                if time.monotonic() - connection.used_at < _JUST_USED_S or connection.read_now() is False:
-                    return connection
             except IndexError:
                 return None
-            except (OSError, HiredisError):
-                pass
+            if time.monotonic() - connection.used_at < _JUST_USED_S or not connection.is_readable():
+                return connection
+            connection.close()
 
     def _translate(self, error: Exception) -> Exception:
         if isinstance(error, StoreFault):

@@ -14,7 +14,7 @@ from typing import Any
 from caudal.engine.steps import Batch
 from caudal.errors import CaudalError, StoreFault, StoreUnavailable
 from caudal.stores.redis.background import Background
-from caudal.stores.redis.node import Elsewhere, Node
+from caudal.stores.redis.node import Declined, Elsewhere, Node
 from caudal.stores.redis.script import BATCHES_PER_CALL, PROBE, Command, Result, Script, results
 from caudal.stores.redis.url import Address, Location
 
@@ -45,8 +45,18 @@ class Server:
         replies = self.send(node, [self._script.command(call, even_if_full) for call in calls])
         applied: list[Result] = []
         for index, reply in enumerate(replies):
-            applied += results(node.in_a_cluster() if isinstance(reply, Elsewhere) else reply, calls[index])
+            applied += results(node.in_a_cluster() if type(reply) is Elsewhere else reply, calls[index])
         return applied
+
+    async def apply_on_loop(self, batch: Batch) -> Result | None:
+        """None if it needs more than one trip that cannot block. Nothing has run then."""
+        if self.degraded or not self._primaries:
+            return None
+        (node,) = self.primaries()
+        reply = await node.send_on_loop(self._script.command((batch,), False))
+        if outage := node.outage:
+            self._went_down(outage)
+        return None if reply is None or isinstance(reply, Declined) else results(reply, (batch,))[0]
 
     def primaries(self, afresh: bool = False) -> list[Node]:
         if self.degraded or self.always_watched:

@@ -38,7 +38,7 @@ class RedisStore:
         location = parse_url(url)
         self._keyspace = Keyspace(namespace)
         self._server = _KINDS[location.kind](location, Script(self._keyspace, clock_ns), timeout_s)
-        self._batcher = Batcher(self._apply_all)
+        self._batcher = Batcher(self._apply_all, self._server.apply_on_loop)
         self._format_checked = False
         self._say_full_at = 0.0
 
@@ -54,7 +54,7 @@ class RedisStore:
         raise result
 
     def apply_async(self, batch: Batch) -> Awaitable[Outcome]:
-        return self._batcher.submit(batch)
+        return self._batcher.apply(batch, may_use_loop=self._format_checked)
 
     def scan_counters(self, prefix: bytes) -> Iterator[tuple[bytes, State]]:
         now_us = self._now_us()
