@@ -6,8 +6,10 @@ import signal
 import socket
 import ssl
 import subprocess
+from contextlib import suppress
 
 import pytest
+from websockets import ConnectionClosed, ServerProtocol
 
 from tests.server.rig import (
     OWN_SETTINGS,
@@ -113,6 +115,7 @@ def test_a_caller_who_closes_its_sending_side_still_gets_a_prompt_answer(tmp_pat
 def test_a_wsgi_app_is_served(tmp_path):
     with serving(tmp_path, quota(1), "--app", "tests.server.apps:wsgi") as server:
         assert (server.get().body, server.get().status) == (b"from wsgi", 429)
+        server.logs("The body was closed.")
 
 
 def test_a_reload_keeps_the_usage_and_a_bad_edit_keeps_the_policy(tmp_path):
@@ -287,3 +290,31 @@ def test_an_https_upstream_that_hangs_up_after_a_long_answer_loses_none_of_it(tm
         serving(tmp_path, "", "--upstream", upstream.url.replace("http", "https"), env=env) as server,
     ):
         assert {len(server.get().body) for _ in range(20)} == {3_000_000}
+
+
+def test_a_wss_upstream_that_hangs_up_with_no_close_loses_no_message(tmp_path, certificate):
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(*certificate)
+
+    class Abrupt(ScriptedUpstream):
+        def finish_request(self, line, _):
+            with tls.wrap_socket(line, server_side=True) as secure:
+                protocol = ServerProtocol()
+                protocol.receive_data(read_until(secure, b"\r\n\r\n"))
+                protocol.send_response(protocol.accept(*protocol.events_received()))
+                for _ in range(300):
+                    protocol.send_binary(bytes(10_000))
+                secure.sendall(b"".join(protocol.data_to_send()))
+
+    def messages_from(server):
+        messages = []
+        with server.websocket("/") as line, suppress(ConnectionClosed):
+            messages.extend(line)
+        return len(messages)
+
+    env = {"SSL_CERT_FILE": str(certificate[0])}
+    with (
+        Abrupt() as upstream,
+        serving(tmp_path, "", "--upstream", upstream.url.replace("http", "https"), env=env) as server,
+    ):
+        assert {messages_from(server) for _ in range(20)} == {300}

@@ -41,26 +41,37 @@ class Failure(Exception):
 
 class Upstream:
     def __init__(self, url: str, timeout_s: float) -> None:
-        self.url = _parse(url)
-        self.authority = (self.url.host_port_subcomponent or "").encode()
-        self.tls = ssl.create_default_context() if self.url.scheme == "https" else None
+        self._url = _parse(url)
+        self.authority = (self._url.host_port_subcomponent or "").encode()
+        self._tls = ssl.create_default_context() if self._url.scheme == "https" else None
         self.timeout_s = timeout_s
-        self._pool = TCPConnector(limit=0, keepalive_timeout=_KEEP_IDLE_S, ssl=self.tls or True)
-        self._destination = ClientRequest("GET", self.url, loop=asyncio.get_running_loop())
+        self._pool = TCPConnector(limit=0, keepalive_timeout=_KEEP_IDLE_S, ssl=self._tls or True)
+        self._destination = ClientRequest("GET", self._url, loop=asyncio.get_running_loop())
         self._connect_timeout = ClientTimeout(connect=min(timeout_s, _MOST_CONNECT_S))
 
     async def connect(self) -> Connection:
         while True:
             connection = await self._pool.connect(self._destination, [], self._connect_timeout)
-            if self.tls and connection.transport:
-                # uvloop drops what it has not decrypted when the upstream hangs up, so it must not read ahead.
-                connection.transport.set_read_buffer_limits(1, 0)  # type: ignore[attr-defined]
+            self._forbid_reading_ahead(connection.transport)
             if not (connection.protocol and connection.protocol.should_close and not connection.closed):
                 return connection
             connection.close()  # it spoke while idle, and that is no answer to this caller
 
+    async def connect_unpooled(self, protocol: asyncio.Protocol) -> asyncio.Transport:
+        async with asyncio.timeout(self.timeout_s):
+            transport, _ = await asyncio.get_running_loop().create_connection(
+                lambda: protocol, self._url.raw_host or "", self._url.port or 0, ssl=self._tls
+            )
+        self._forbid_reading_ahead(transport)
+        return transport
+
     async def close(self) -> None:
         await self._pool.close()
+
+    def _forbid_reading_ahead(self, transport: asyncio.Transport | None) -> None:
+        """uvloop drops what it has not decrypted when the upstream hangs up."""
+        if self._tls and transport:
+            transport.set_read_buffer_limits(1, 0)  # type: ignore[attr-defined]
 
 
 def _parse(text: str) -> URL:

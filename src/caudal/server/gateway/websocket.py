@@ -45,10 +45,7 @@ async def relay_websocket(
     await receive()  # websocket.connect
     line = ClientConnection(_Handshake(head, subprotocols), ping_interval=None, max_queue=1)
     try:
-        async with asyncio.timeout(upstream.timeout_s):
-            transport, _ = await asyncio.get_running_loop().create_connection(
-                lambda: line, upstream.url.raw_host or "", upstream.url.port or 0, ssl=upstream.tls
-            )
+        transport = await upstream.connect_unpooled(line)
     except OSError as error:
         raise Failure.of_upstream(error) from error
     try:
