@@ -47,9 +47,14 @@ async def _websocket(scope, receive, send):
     return None
 
 
+class _Body(list):
+    def close(self):
+        print("The body was closed.", flush=True)
+
+
 def wsgi(environ, start_response):
     start_response("200 OK", [("content-type", "text/plain")])
-    return [b"from wsgi"]
+    return _Body([b"from wsgi"])
 
 
 async def failing_startup(scope, receive, send):

@@ -6,6 +6,8 @@ import inspect
 import os
 import sys
 import traceback
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +39,7 @@ def load_app(name: str, policy: Path) -> App:
     if not is_factory and _takes(app, 3) and (_is_async(app) or not _takes(app, 2)):
         return app  # type: ignore[no-any-return]
     if not is_factory and _takes(app, 2):
-        return WSGIMiddleware(app)  # type: ignore[no-any-return]
+        return WSGIMiddleware(partial(_closing_its_body, app))  # type: ignore[no-any-return]
     raise CallError(f"--app {name}: is neither an ASGI nor a WSGI application. Name the application object.")
 
 
@@ -57,6 +59,17 @@ def limiters_of_app(policy: Path) -> list[Limiter]:
 
 def middleware_gate(limiter: Limiter) -> Gate | None:
     return next((follower for follower in limiter.followers if isinstance(follower, Gate)), None)
+
+
+def _closing_its_body(app: Any, *request: Any) -> Iterator[bytes]:
+    """WSGI requires it, and Django and Flask clean up in it, but uvicorn's adapter never calls `close`."""
+    body = app(*request)
+    try:
+        for chunk in body:  # noqa: UP028, as `yield from` could close the body a second time
+            yield chunk
+    finally:
+        if hasattr(body, "close"):
+            body.close()
 
 
 def _is_async(app: Any) -> bool:

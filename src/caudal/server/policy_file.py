@@ -36,11 +36,12 @@ class PolicyFile:
         try:
             for limiter in limiters:
                 limiter.reload(policy)
-            self.policy = policy
-        finally:
+        except CaudalError:
             for limiter in limiters:  # all or none
-                if limiter.policy is policy is not self.policy:
+                if limiter.policy is policy:
                     limiter.reload(self.policy)
+            raise
+        self.policy = policy
 
     def _version(self) -> tuple[int, ...] | None:
         try:
