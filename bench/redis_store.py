@@ -1,107 +1,55 @@
 """Decisions a second on one loopback Redis, beside `limits` and throttled-py: `python -m bench.redis_store`.
 
-Every side counts fixed windows for 64 clients, none is refused, and each gets what the headers need where the
-table says so. The sides take turns in short rounds, so that other load on the machine falls on all of them.
+Every side counts fixed windows for 64 clients, and none is refused. The sides take turns in short rounds, so that
+other load on the machine falls on all of them.
 """
 
 import asyncio
-import itertools
-import tempfile
 from collections.abc import Awaitable, Callable
-from pathlib import Path
+from itertools import cycle
 from statistics import median
 from time import perf_counter
 
 import limits
 import limits.aio.strategies
 import redis
-import throttled
 import throttled.asyncio
 import uvloop
 
+from bench.sides import PLENTY, limiter_on, with_caudal, with_limits, with_throttled
+from bench.turns import ROUNDS, print_table, take_turns
 from caudal import Limiter
 from tests.support.redis_servers import RedisServer
 
-ROUNDS = 7
-ROUND_S = 0.12
-QUOTA = 1_000_000_000
+ROUND_S = 0.06
 CLIENTS = [f"client-{number}" for number in range(64)]
 ONE, TWO = ("standard",), ("standard", "evidence")
-PEERS = ("limits", "throttled-py")
-POLICY = 'store_timeout = "5s"\n' + "".join(
-    f'[limits.{name}]\nrate = "{QUOTA}/minute"\nper = "client"\n' for name in TWO
-)
 
-Names = tuple[str, ...]
-Call = Callable[[str], object]
-AsyncCall = Callable[[str], Awaitable[object]]
+AsyncCall = Callable[[str], Awaitable[None]]
 
 
-def sync_sides(url: str, limiter: Limiter, names: Names) -> dict[str, Call]:
-    item = limits.RateLimitItemPerMinute(QUOTA)
-    windows = limits.strategies.FixedWindowRateLimiter(limits.storage.storage_from_string(url))
-    throttle = throttled.Throttled(
-        using="fixed_window", quota=throttled.per_min(QUOTA), store=throttled.RedisStore(server=url)
-    )
-    script = redis.Redis.from_url(url).register_script("return 1")
-
-    def with_caudal(client: str) -> object:
-        decision = limiter.admit(*names, client=client)
-        assert decision
-        assert not decision.degraded
-        return decision.remaining, decision.reset_after
-
-    def with_limits(client: str) -> None:
-        for name in names:
-            assert windows.hit(item, name, client)
-            windows.get_window_stats(item, name, client)
-
-    def with_throttled(client: str) -> None:
-        for name in names:
-            result = throttle.limit(f"{name}:{client}")
-            assert not result.limited
-            assert result.state.remaining
-
-    return {
-        "caudal": with_caudal,
-        "limits": with_limits,
-        "throttled-py": with_throttled,
-        "bare script": lambda client: script(keys=[client]),
-    }
-
-
-def async_sides(url: str, limiter: Limiter, names: Names) -> dict[str, AsyncCall]:
-    item = limits.RateLimitItemPerMinute(QUOTA)
+def async_sides(url: str, limiter: Limiter, names: tuple[str, ...]) -> list[AsyncCall]:
+    item = limits.RateLimitItemPerHour(PLENTY)
     storage = limits.storage.storage_from_string(f"async+{url}", implementation="redispy")
     windows = limits.aio.strategies.FixedWindowRateLimiter(storage)
     throttle = throttled.asyncio.Throttled(
-        using="fixed_window", quota=throttled.per_min(QUOTA), store=throttled.asyncio.RedisStore(server=url)
+        using="fixed_window", quota=throttled.per_hour(PLENTY), store=throttled.asyncio.RedisStore(server=url)
     )
 
-    async def with_caudal(client: str) -> None:
+    async def by_caudal(client: str) -> None:
         decision = await limiter.admit_async(*names, client=client)
         assert decision
         assert not decision.degraded
 
-    async def with_limits(client: str) -> None:
-        for name in names:
-            assert await windows.hit(item, name, client)
-
-    async def with_throttled(client: str) -> None:
+    async def by_throttled(client: str) -> None:
         for name in names:
             assert not (await throttle.limit(f"{name}:{client}")).limited
 
-    return {"caudal": with_caudal, "limits": with_limits, "throttled-py": with_throttled}
+    async def by_limits(client: str) -> None:
+        for name in names:
+            assert await windows.hit(item, name, client)
 
-
-async def sync_rate(call: Call) -> float:
-    start, calls = perf_counter(), 0
-    for client in itertools.cycle(CLIENTS):
-        call(client)
-        calls += 1
-        if perf_counter() - start > ROUND_S:
-            break
-    return calls / (perf_counter() - start)
+    return [by_caudal, by_throttled, by_limits]
 
 
 async def async_rate(call: AsyncCall, clients: list[str]) -> float:
@@ -116,32 +64,43 @@ async def async_rate(call: AsyncCall, clients: list[str]) -> float:
     return sum(await asyncio.gather(*map(caller, clients))) / (perf_counter() - start)
 
 
-async def compare(title: str, sides: dict, rate: Callable[..., Awaitable[float]], *arguments: object) -> None:
-    rounds = [{name: await rate(call, *arguments) for name, call in sides.items()} for _ in range(1 + ROUNDS)]
-    rates = {name: median(each[name] for each in rounds[1:]) for name in sides}  # the first warms up
-    print(f"\n{title}")
-    for name, per_second in rates.items():
-        print(f"  {name:<14}{per_second:>10,.0f} a second")
-    print(f"  caudal is {rates['caudal'] / max(rates[name] for name in PEERS):.2f} times the fastest peer")
-    if "bare script" in rates:
-        print(f"  and takes {rates['bare script'] / rates['caudal']:.2f} times as long as a bare script call")
+async def async_rates(url: str, limiter: Limiter, names: tuple[str, ...], clients: list[str]) -> list[float]:
+    sides = async_sides(url, limiter, names)
+    rounds = [[await async_rate(call, clients) for call in sides] for _ in range(1 + ROUNDS)]
+    return [median(rates) for rates in zip(*rounds[1:], strict=True)]  # the first warms up
 
 
-async def compare_all(url: str, limiter: Limiter) -> None:
-    await compare("64 async callers, one limit", async_sides(url, limiter, ONE), async_rate, CLIENTS)
-    await compare("64 async callers, two limits", async_sides(url, limiter, TWO), async_rate, CLIENTS)
-    await compare("One async caller, one limit", async_sides(url, limiter, ONE), async_rate, CLIENTS[:1])
-    await compare(
-        "One sync caller, two limits, with what the headers need", sync_sides(url, limiter, TWO), sync_rate
-    )
+def sync_rates(url: str, limiter: Limiter) -> list[float]:
+    script = redis.Redis.from_url(url).register_script("return 1")
+    sides = {
+        "caudal": with_caudal(limiter, TWO),
+        "throttled-py": with_throttled(url, names=TWO),
+        "limits": with_limits(url, names=TWO),
+        "bare script": lambda client: script(keys=[client]),
+    }
+    timings = take_turns(sides, lambda: cycle(CLIENTS))
+    assert not limiter.store.degraded
+    return [1e6 / timing.mean_us for timing in timings.values()]
 
 
 def main() -> None:
-    with RedisServer() as server, tempfile.TemporaryDirectory() as folder:
-        policy = Path(folder, "caudal.toml")
-        policy.write_text(POLICY)
-        with Limiter(policy, store=server.url) as limiter:
-            uvloop.run(compare_all(server.url, limiter))
+    with RedisServer() as server, limiter_on(server.url) as limiter:
+        rows = {
+            "64 async callers, one limit": uvloop.run(async_rates(server.url, limiter, ONE, CLIENTS)),
+            "64 async callers, two limits": uvloop.run(async_rates(server.url, limiter, TWO, CLIENTS)),
+            "One async caller, one limit": uvloop.run(async_rates(server.url, limiter, ONE, CLIENTS[:1])),
+        }
+        *rates, bare_script = sync_rates(server.url, limiter)
+    rows["One sync caller, two limits"] = rates
+    print_table(
+        "Decisions a second in one process, over 64 clients.",
+        ["", "Caudal", "throttled-py", "limits", "Times the faster peer"],
+        (
+            [title, *(f"{rate:,.0f}" for rate in row), f"{row[0] / max(row[1:]):.2f}"]
+            for title, row in rows.items()
+        ),
+    )
+    print(f"\nThe last takes {bare_script / rates[0]:.2f} times as long as redis-py running an empty script.")
 
 
 if __name__ == "__main__":
