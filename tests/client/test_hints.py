@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from caudal.client.hints import read_limits, read_refusal
+from caudal.client.hints import read_limits, read_refusal, usual_field
 
 NOW = 1_800_000_000.5
 DATE = "Fri, 15 Jan 2027 08:00:00 GMT"
@@ -29,7 +29,7 @@ def separate(reset, prefix="x-ratelimit-", **more):
         ({"ratelimit": '"a";r=12;t=41, "b";r=3;t=9'}, [("a", 12, 41, None), ("b", 3, 9, None)]),
         ({"ratelimit": '"standard";r=0;t=41', "ratelimit-policy": POLICY}, [("standard", 0, 41, 60)]),
         ({"ratelimit": '"standard";a=0;w=41', "ratelimit-policy": POLICY}, [("standard", 0, 41, 60)]),
-        ({"ratelimit": '"standard";r=12', "ratelimit-policy": POLICY}, [("standard", 12, 60, None)]),
+        ({"ratelimit": '"standard";r=12', "ratelimit-policy": POLICY}, [("standard", 12, 60, 60)]),
         ({"ratelimit": '"exports";r=1', "ratelimit-policy": POLICY}, [("exports", 3, None, None)]),
         ({"ratelimit": '"a, b";t=2;r=1;pk=:YQ==:'}, [("a, b", 1, 2, None)]),
         ({"ratelimit": '"a";r=-1;t=2, "b";r=?1;t=2, "c";r=1;t=2'}, [("c", 1, 2, None)]),
@@ -87,20 +87,6 @@ def test_a_malformed_or_oversized_body_is_ignored(value):
     assert read({}, f'{{"info": {{"retryIn": {value}}}}}'.encode())[1].wait_s is None
 
 
-def test_the_short_cut_agrees_with_the_general_parser():
-    rng = random.Random(1)
-    for _ in range(500):
-        members = [
-            f'"{rng.choice(["standard", "exports", "a.b-c_1"])}";r={rng.randrange(10 ** rng.randint(0, 15))}'
-            + rng.choice(["", f";t={rng.randrange(100):0{rng.randint(1, 3)}}"])
-            for _ in range(rng.randint(1, 4))
-        ]
-        short = read({"ratelimit": ", ".join(members), "ratelimit-policy": POLICY})
-        general = read({"ratelimit": " ,".join(members) + " ", "ratelimit-policy": POLICY})
-        assert short == general
-        assert len(short[0]) == sum(";t=" in member or "a.b" not in member for member in members)
-
-
 SEEDS = {
     "ratelimit": ['"standard";r=0;t=41, "exports";r=3', "limit=1, remaining=0, reset=5", ""],
     "ratelimit-policy": [POLICY],
@@ -127,6 +113,25 @@ def mutate(rng, text):
         at = rng.randint(0, len(text))
         text = text[:at] + rng.choice([*SCRAPS, ""]) + text[at + rng.choice([0, 1, 4, 99]) :]
     return text
+
+
+def test_what_matches_the_usual_field_is_read_the_same_by_the_general_parser():
+    rng, usual, matched = random.Random(1), usual_field(("standard", "a.b-c_1")), 0
+    for _ in range(2000):
+        numbers = [rng.randrange(10 ** rng.randint(0, 16)) for _ in range(4)]
+        field = mutate(rng, '"standard";r={};t={}, "a.b-c_1";r={};t={}'.format(*numbers))
+        if match := usual.fullmatch(field):
+            left, reset_s, other_left, other_reset_s = map(int, match.groups())
+            assert left and other_left
+            expected = [("standard", left, reset_s, None), ("a.b-c_1", other_left, other_reset_s, None)]
+            assert read({"ratelimit": field})[0] == expected
+            matched += 1
+    assert 300 < matched < 1400
+
+
+@pytest.mark.parametrize("names", [(), ("a", ""), ('a"',), ("a" * 101,), tuple("abcdefghi")])
+def test_odd_or_many_names_have_no_usual_field(names):
+    assert usual_field(names) is None
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -167,6 +167,39 @@ def test_a_short_window_is_guessed_to_follow_the_clock_until_that_is_wrong(pacer
     assert pacer.ask().seconds == pytest.approx(2, abs=0.001)
 
 
+def random_answer(rng):
+    names = rng.choices([["standard", "evidence"], ["standard"], []], [30, 1, 1])[0]
+    field = ", ".join(f'"{name}";r={rng.randrange(12)};t={rng.randint(0, 2)}' for name in names)
+    headers = {"ratelimit": field, "ratelimit-policy": '"evidence";q=9;w=2', "retry-after": rng.choice("1111 ")}
+    return rng.choices([200, 429, 502], [60, 1, 1])[0], lambda name: headers.get(name, "")
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_short_cut_changes_no_decision(seed):
+    rng, full, short = random.Random(seed), Pacer(), Pacer()
+    now, in_flight, short_cuts = 0.0, [], 0
+    for _ in range(4000):
+        now += rng.uniform(0, 0.1)
+        if rng.random() < 0.55:
+            path = rng.choice(["/a", "/b"])
+            turns = [pacer.admit(ORIGIN, "GET", path, now, True, 600) for pacer in (full, short)]
+            if any(isinstance(turn, Pause) for turn in turns):
+                assert turns[0] == turns[1]
+            else:
+                in_flight.append(turns)
+        elif in_flight:
+            full_ticket, short_ticket = in_flight.pop(rng.randrange(len(in_flight)))
+            status, header = random_answer(rng)
+            readings = read_limits(header, now)
+            refusal = read_refusal(header, b"", readings, now) if status == 429 else None
+            full.record(full_ticket, status, readings, refusal, now, now)
+            if status == 200 and short.record_usual(short_ticket, header, now):
+                short_cuts += 1
+            else:
+                short.record(short_ticket, status, readings, refusal, now, now)
+    assert short_cuts > 100
+
+
 def routes_in_memory():
     gc.collect()
     return sum(type(thing) is Route for thing in gc.get_objects())

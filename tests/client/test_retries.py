@@ -146,6 +146,20 @@ def test_a_spent_limit_on_a_repeated_header_line_paces_the_next_call(connect, se
     assert len(server.seen) == 2
 
 
+def test_a_run_of_successes_counts_down_to_the_limit_and_no_further(connect, serve):
+    server, waits = serve(*(reply(RateLimit=f'"standard";r={left};t=60') for left in (3, 2, 1, 0))), []
+
+    def give_up(wait):
+        waits.append(wait)
+        raise InterruptedError
+
+    caller = connect(on_wait=give_up)
+    with pytest.raises(OSError):
+        for number in range(5):
+            caller.get(f"{server.url}/items/{number}")
+    assert (len(server.seen), [wait.reason for wait in waits]) == (4, ["paced"])
+
+
 def test_a_cancelled_call_frees_its_turn(serve):
     server, waits = serve(lambda request: time.sleep(0.2) or OK), []
 

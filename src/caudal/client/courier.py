@@ -76,7 +76,10 @@ class Courier:
 
             try:
                 await call.send(authorization)
-                status, epoch_s = call.status, time()
+                status = call.status
+                if status < 400 and pacer.record_usual(turn, call.header, monotonic()):
+                    return call.response
+                epoch_s = time()
                 readings = read_limits(call.header, epoch_s)
                 refusal = await _refusal(call, readings, epoch_s) if status >= 400 else None
             except BaseException:

@@ -36,10 +36,10 @@ class _Call(Call[Any]):
 
     def __init__(self, library: ModuleType, send: Callable[[Any], Any], request: Any) -> None:
         self._library, self._send, self._request = library, send, request
-        scheme, _, host, port, path, _, _ = request.url._uri_reference
+        url = request.url._uri_reference
         self.method = request.method
-        self.origin = scheme, host, port or DEFAULT_PORTS.get(scheme)
-        self.path = path or "/"
+        self.origin = url.scheme, url.host, url.port or DEFAULT_PORTS.get(url.scheme)
+        self.path = url.path or "/"
         if not isinstance(request.stream, library.ByteStream):
             self._rewinds = [rewinder(source) for source in _sources(request.stream)]
             self.resendable = None not in self._rewinds

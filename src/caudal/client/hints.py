@@ -15,18 +15,18 @@ Header: TypeAlias = Callable[[str], str]
 """Looks up a lower-case name: repeated lines joined by commas, and "" when absent."""
 
 Reading: TypeAlias = tuple[str, int, float | None, int | None]
-"""One limit as a response reports it: name, calls left, seconds to reset and, if it is spent, its window.
+"""One limit as a response reports it: name, calls left, seconds to reset, window in seconds.
 
-A concurrency cap never resets, and gives its size as the calls left. A tuple, as every response makes some.
+A concurrency cap never resets, and gives its size as the calls left.
 """
 
 UNNAMED = ""
 MAX_BODY_BYTES = 64 * 1024
 MAX_FIELD_CHARS = 4096
+MAX_USUAL_LIMITS = 8
 
 _NUMBER = re.compile(r"[0-9]{1,30}(\.[0-9]{1,30})?")
-# A member of `RateLimit` as it is usually spelt. Whatever else is there matches with no name.
-_PLAIN_MEMBER = re.compile(r'(?as)"([\w.-]+)";r=(\d{1,15})(?:;t=(\d{1,15})|)(?:, (?!\Z)|\Z)|.+')
+_PLAIN_NAME = re.compile(r"[\w.-]{1,100}", re.ASCII)
 _PREFIXES = ("x-ratelimit-", "ratelimit-", "x-rate-limit-")
 # No delay is 31 years long, so a larger reset is a moment: in seconds, or beyond that in milliseconds.
 _EPOCH_SECONDS = 1e9
@@ -42,17 +42,20 @@ class Refusal(NamedTuple):
 
 def read_limits(header: Header, epoch_s: float) -> list[Reading]:
     field = header("ratelimit")
-    readings: list[Reading] = []
-    if len(field) <= MAX_FIELD_CHARS:
-        # The usual spelling skips the general parser, which alone costs 5% of a fast request.
-        for name, r, t in _PLAIN_MEMBER.findall(field):
-            if t and (left := int(r)):
-                readings.append((name, left, int(t), None))
-            elif name:
-                readings += _with_policy(name, int(r), int(t) if t else None, header)
-            else:
-                readings = _from_list(field, header) or _from_dictionary(field)
-    return readings or _from_separate_headers(header, epoch_s)
+    if 0 < len(field) <= MAX_FIELD_CHARS and (
+        readings := _from_list(field, header("ratelimit-policy")) or _from_dictionary(field)
+    ):
+        return readings
+    return _from_separate_headers(header, epoch_s)
+
+
+@lru_cache(maxsize=256)
+def usual_field(names: tuple[str, ...]) -> re.Pattern[str] | None:
+    """Matches a `RateLimit` that reports just these limits, none spent. Each has two groups: left and reset."""
+    if not 0 < len(names) <= MAX_USUAL_LIMITS or not all(map(_PLAIN_NAME.fullmatch, names)):
+        return None
+    counts = ";r=([1-9][0-9]{0,14});t=([0-9]{1,15})"
+    return re.compile(", ".join(f'"{re.escape(name)}"{counts}' for name in names))
 
 
 def read_refusal(header: Header, body: bytes, readings: Sequence[Reading], epoch_s: float) -> Refusal:
@@ -87,24 +90,18 @@ def number(value: object) -> float | None:
     return None
 
 
-def _from_list(field: str, header: Header) -> list[Reading]:
+def _from_list(field: str, policy_field: str) -> list[Reading]:
+    windows, caps = _policies(policy_field if len(policy_field) <= MAX_FIELD_CHARS else "")
     readings: list[Reading] = []
     for name, parameters in _members(field):
         # Later drafts rename r to a, and t to w.
-        left, reset_s = parameters.get("r", parameters.get("a")), parameters.get("t", parameters.get("w"))
-        readings += _with_policy(name, _count(left), _count(reset_s), header)
+        left = _count(parameters.get("r", parameters.get("a")))
+        reset_s = _count(parameters.get("t", parameters.get("w", windows.get(name))))
+        if left is not None and reset_s is not None:
+            readings.append((name, left, reset_s, windows.get(name)))
+        elif name in caps:
+            readings.append((name, caps[name], None, None))
     return readings
-
-
-def _with_policy(name: str, left: int | None, reset_s: int | None, header: Header) -> list[Reading]:
-    """A member of `RateLimit`, completed from `RateLimit-Policy`. Empty if it still says too little."""
-    field = header("ratelimit-policy")
-    windows, caps = _policies(field if len(field) <= MAX_FIELD_CHARS else "")
-    if reset_s is None:
-        reset_s = windows.get(name)
-    if left is not None and reset_s is not None:
-        return [(name, left, reset_s, None if left else windows.get(name))]
-    return [(name, caps[name], None, None)] if name in caps else []
 
 
 def _from_dictionary(field: str) -> list[Reading]:

@@ -5,7 +5,7 @@ from threading import Lock
 from typing import NamedTuple, TypeAlias
 
 from .call import Origin
-from .hints import Reading, Refusal
+from .hints import Header, Reading, Refusal
 from .quota import Quota
 from .routes import Route, Site
 
@@ -61,6 +61,21 @@ class Pacer:
             for quota in ticket[2]:
                 quota.in_flight -= 1
 
+    def record_usual(self, ticket: Ticket, header: Header, now: float) -> bool:
+        """A short cut for a success that is worded like the route's last. If False, `record` it in full."""
+        _, route, counted, sent_at = ticket
+        with self._lock:
+            if counted is not route.quotas or route.gap_s or not route.usual:
+                return False
+            if not (numbers := route.usual.fullmatch(header("ratelimit"))):
+                return False
+            group = 1
+            for quota in counted:
+                quota.in_flight -= 1
+                quota.read(int(numbers[group]), int(numbers[group + 1]), sent_at, now)
+                group += 2
+            return True
+
     def record(
         self,
         ticket: Ticket,
@@ -76,14 +91,14 @@ class Pacer:
                 quota.in_flight -= 1
             quotas = []
             for name, left, reset_s, window_s in readings:
-                quota = site.quotas[name] if name else route.unnamed
+                quota = site.quota(name) if name else route.unnamed
                 quotas.append(quota)
                 if refusal and name in refusal.limits:
                     quota.note_refusal(sent_at)
                     quota.close(refusal.wait_s or 0, now)
                     continue
                 quota.read(left, reset_s, sent_at, now)
-                if window_s and not left and reset_s:
+                if not left and window_s and reset_s:
                     quota.expect_aligned_reset(sent_at + reset_s - 1, window_s, epoch_s - now)
             if not quotas and status >= 400:
                 # An error may come from a proxy that knows nothing of the limits.
@@ -98,7 +113,7 @@ class Pacer:
                 route.hold.close(refusal.wait_s, now)
             if sent_at <= route.hold.read_at:  # Only a call sent since the hold began can lift it.
                 quotas.append(route.hold)
-            route.quotas = quotas
+            route.charge_to(quotas)
 
     def _add(self, origin: Origin) -> Site:
         if len(self._sites) >= MAX_ORIGINS:

@@ -5,8 +5,9 @@ have been seen there to show that the segment is a variable.
 """
 
 from math import inf
+from re import Pattern
 
-from .hints import UNNAMED
+from .hints import UNNAMED, usual_field
 from .quota import Quota
 
 MAX_ENTRIES = 2048
@@ -22,7 +23,7 @@ _VERSIONS = frozenset(f"v{digit}" for digit in _DIGITS)
 class Route:
     """The limits that a kind of call was last charged to, and its pace where the server gives no hints."""
 
-    __slots__ = ("gap_s", "good_gap_s", "hold", "next_at", "quotas", "slowed_at", "unnamed")
+    __slots__ = ("gap_s", "good_gap_s", "hold", "next_at", "quotas", "slowed_at", "unnamed", "usual")
 
     def __init__(self) -> None:
         # Stands in for limits not known: before the first answer, and after a refusal that names none.
@@ -30,9 +31,14 @@ class Route:
         # A limit with no name may well be this route's alone.
         self.unnamed = Quota(UNNAMED)
         self.quotas = [self.hold]
+        self.usual: Pattern[str] | None = None
         self.gap_s = self.good_gap_s = 0.0
         self.next_at = -inf
         self.slowed_at = -inf
+
+    def charge_to(self, quotas: list[Quota]) -> None:
+        if quotas != self.quotas:  # The list stays the same object for as long as it holds.
+            self.quotas, self.usual = quotas, usual_field(tuple(quota.name for quota in quotas))
 
     def slow_down(self, sent_at: float, now: float) -> None:
         if sent_at >= self.slowed_at:  # Calls refused together count once.
@@ -59,19 +65,11 @@ class _Place:
         self.route: Route | None = None
 
 
-class _Quotas(dict[str, Quota]):
-    def __missing__(self, name: str) -> Quota:
-        if len(self) >= MAX_ENTRIES:
-            self.clear()
-        quota = self[name] = Quota(name)
-        return quota
-
-
 class Site:
     """The routes and named limits of one origin. Bounded: what overflows is forgotten and learned again."""
 
     def __init__(self) -> None:
-        self.quotas = _Quotas()
+        self._quotas: dict[str, Quota] = {}
         self._root, self._places = _Place(), 0
 
     def route(self, method: str, path: str) -> Route:
@@ -81,6 +79,13 @@ class Site:
         if not place.route:
             place.route = Route()
         return place.route
+
+    def quota(self, name: str) -> Quota:
+        if name not in self._quotas:
+            if len(self._quotas) >= MAX_ENTRIES:
+                self._quotas.clear()
+            self._quotas[name] = Quota(name)
+        return self._quotas[name]
 
     def _child(self, children: dict[str, _Place], segment: str) -> _Place:
         if len(children) >= MAX_LITERAL_SIBLINGS or not (_DIGITS.isdisjoint(segment) or segment[:2] in _VERSIONS):
