@@ -16,6 +16,7 @@ from tests.soak.ledger import (
     JOBS,
     LEASE_S,
     RATE,
+    SMOOTH_RATE,
     WINDOW_S,
     Call,
     Census,
@@ -44,6 +45,22 @@ def grouped(entries, key):
     return groups
 
 
+def in_sliding_window(spent_at, now):
+    windows, into = divmod(now, WINDOW_S)
+    weights = {windows: 1, windows - 1: 1 - into / WINDOW_S}
+    return sum(weights.get(at // WINDOW_S, 0) for at in spent_at)
+
+
+def out_of_bucket(spent_at, now):
+    """The most that any latest run of calls took, less what has come back since it began."""
+    runs = enumerate(sorted(spent_at, reverse=True), 1)
+    return max([0, *(taken - (now - at) * SMOOTH_RATE / WINDOW_S for taken, at in runs)])
+
+
+# What is in use, given when each call was admitted. It is never less for a later call, or for an earlier `now`.
+SMOOTH = {"sliding": in_sliding_window, "bucket": out_of_bucket}
+
+
 class Audit:
     def __init__(self, entries):
         by_type = grouped(entries, type)
@@ -59,6 +76,7 @@ class Audit:
         checks = {
             "no window admitted more than its ceiling": self.over_admissions,
             "no request under its ceiling was refused": self.wrong_refusals,
+            "sliding windows and buckets admitted what fitted, and no more": self.smooth_mistakes,
             "no cap was exceeded": self.overfull_caps,
             "no slot leaked": self.leaked_slots,
             "no acknowledged record was lost": self.lost_records,
@@ -91,6 +109,20 @@ class Audit:
                 spent += sum(overlap(span, before) for span in doubts.get(("rate", call.client), ()))
                 if spent < min(self.ceilings_for(call)) or not overlap(call, window):
                     yield f"refused with at most {spent} spent: {call}"
+
+    def smooth_mistakes(self):
+        for action, in_use in SMOOTH.items():
+            calls = [call for call in self.calls if call.action == action]
+            admitted = [call for call in calls if call.answer == "yes"]
+            maybe_admitted = [self.span_of(call) for call in calls if call.answer != "no"]
+            for call in admitted:
+                least = in_use([other.began for other in admitted if other.ended < call.began], call.ended)
+                if least + 1 > SMOOTH_RATE:
+                    yield f"admitted with at least {least:.3f} in use: {call}"
+            for call in (call for call in calls if call.answer == "no"):
+                spent_at = [min(span.ended, call.began) for span in maybe_admitted if span.began <= call.ended]
+                if (most := in_use(spent_at, call.began)) + 1 <= SMOOTH_RATE:
+                    yield f"refused with at most {most:.3f} in use: {call}"
 
     def overfull_caps(self):
         for action, calls in self.slot_takers():
@@ -152,7 +184,7 @@ class Audit:
     def missing_traffic(self):
         """Or a run in which nothing worked would pass every other check."""
         seen = {(call.action, call.answer) for call in self.calls}
-        wanted = {(action, answer) for action in ("rate", "hold", "start") for answer in ("yes", "no")}
+        wanted = {(action, answer) for action in ("rate", *SMOOTH, *CAPS) for answer in ("yes", "no")}
         for action, answer in sorted((wanted | {("grant", "yes"), ("release", "yes"), ("end", "yes")}) - seen):
             yield f'no {action} call was answered "{answer}"'
 

@@ -10,6 +10,7 @@ from caudal.engine.steps import LEASE_US
 
 WINDOW_S = 2
 RATE = 10
+SMOOTH_RATE = 4  # of the sliding window and the bucket, which all workers share
 HOLDS = 2
 JOBS = 4
 JOB_LIFE_S = 5
@@ -22,6 +23,16 @@ store_timeout = "1s"
 
 [limits.calls]
 rate = "{RATE}/{WINDOW_S}s"
+per = "client"
+
+[limits.sliding]
+rate = "{SMOOTH_RATE}/{WINDOW_S}s"
+algorithm = "sliding-window"
+per = "client"
+
+[limits.bucket]
+rate = "{SMOOTH_RATE}/{WINDOW_S}s"
+algorithm = "token-bucket"
 per = "client"
 
 [limits.exports]
@@ -40,7 +51,7 @@ class Call(Struct, tag=True, omit_defaults=True):
     """Written as it begins and again as it ends, so that one cut short by a kill is still on record."""
 
     id: str
-    action: str  # rate, grant, hold, release, start or end
+    action: str  # rate, sliding, bucket, grant, hold, release, start or end
     client: str
     worker: int
     began: float

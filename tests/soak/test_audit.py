@@ -7,7 +7,19 @@ from msgspec.structs import replace
 
 from tests.soak import ledger
 from tests.soak.audit import Audit
-from tests.soak.ledger import HOLDS, JOB_LIFE_S, JOBS, LEASE_S, RATE, WINDOW_S, Call, Census, Fault, Gauge
+from tests.soak.ledger import (
+    HOLDS,
+    JOB_LIFE_S,
+    JOBS,
+    LEASE_S,
+    RATE,
+    SMOOTH_RATE,
+    WINDOW_S,
+    Call,
+    Census,
+    Fault,
+    Gauge,
+)
 
 _ids = count()
 
@@ -27,12 +39,19 @@ def full_window(at, ceiling=RATE):
     return rate_calls(at, ["yes"] * ceiling + ["no"], ceiling)
 
 
+def spent(action, at):
+    return [call(action, at + n / 100) for n in range(SMOOTH_RATE)]
+
+
 def sound_ledger():
     holds = [call("hold", 10 + n / 100) for n in range(HOLDS)]
     jobs = [call("start", 20 + n / 100) for n in range(JOBS)]
     states = {job.id: "expired" for job in jobs} | {jobs[0].id: "finished"}
     return [
         *full_window(0),
+        # Each has room for one more half a second after it begins to come back.
+        *[*spent("sliding", 0), call("sliding", 2.4, "no"), call("sliding", 2.6)],
+        *[*spent("bucket", 0), call("bucket", 0.4, "no"), call("bucket", 0.6)],
         *holds,
         call("hold", 11, "no"),
         *(call("release", 12, slot=hold.id) for hold in holds),
@@ -61,6 +80,7 @@ def editing(kind, edit):
 
 OVER = "no window admitted more than its ceiling"
 REFUSED = "no request under its ceiling was refused"
+UNSMOOTH = "sliding windows and buckets admitted what fitted, and no more"
 OVERFULL = "no cap was exceeded"
 LEAKED = "no slot leaked"
 LOST = "no acknowledged record was lost"
@@ -87,6 +107,10 @@ DOCTORED = {
     "charged to a later window": (adding(call("rate", 100, window_end=110, ceiling=RATE)), OVER),
     "refused one early": (adding(*rate_calls(100, ["yes"] * (RATE - 1) + ["no"])), REFUSED),
     "refused in spite of a raise": (adding(*rate_calls(300, ["yes"] * RATE + ["no"], RATE + 3)), REFUSED),
+    "a window slides too soon": (adding(*spent("sliding", 100), call("sliding", 102.4)), UNSMOOTH),
+    "a window slides too late": (adding(*spent("sliding", 100), call("sliding", 102.6, "no")), UNSMOOTH),
+    "a bucket refills too soon": (adding(*spent("bucket", 100), call("bucket", 100.4)), UNSMOOTH),
+    "a bucket refills too late": (adding(*spent("bucket", 100), call("bucket", 100.6, "no")), UNSMOOTH),
     "a hold over the cap": (adding(call("hold", 11.5), WORKER_KILLED), OVERFULL),
     "a job over the cap": (adding(call("start", 100), *ABANDONED_JOBS), OVERFULL),
     "a released slot still counts": (adding(call("hold", 13, "no")), LEAKED),
@@ -115,6 +139,12 @@ EXCUSED = {
     "a killed call took the last one": [
         call("rate", 100, None),
         *rate_calls(100.1, ["yes"] * (RATE - 1) + ["no"]),
+        WORKER_KILLED,
+    ],
+    "a killed call took the last token": [
+        call("bucket", 100, None),
+        *spent("bucket", 100)[1:],
+        call("bucket", 100.2, "no"),
         WORKER_KILLED,
     ],
     "a dead worker's lease has not run out": [*KILLED_HOLDERS, call("hold", 99 + LEASE_S, "no")],

@@ -29,7 +29,7 @@ class Worker:
     async def run(self):
         if self.number == SURVIVOR:
             self.fill_caches()
-        per_second = {self.call: 8, self.visit: 8, self.hold: 2, self.job: 1.5, self.grant: 0.1}
+        per_second = {self.call: 8, self.visit: 8, self.smooth: 1.2, self.hold: 2, self.job: 1.5, self.grant: 0.1}
         async with asyncio.TaskGroup() as tasks:
             for activity, rate in per_second.items():
                 tasks.create_task(self.repeat(activity, rate, tasks))
@@ -48,7 +48,7 @@ class Worker:
         ends_at = time.monotonic() + RUSH_S
         while time.monotonic() < ends_at:
             if random() < 0.1:
-                tasks.create_task(choice([self.hold, self.job])())
+                tasks.create_task(choice([self.smooth, self.hold, self.job])())
             await self.call()
 
     async def repeat(self, activity, per_second, tasks):
@@ -65,6 +65,10 @@ class Worker:
             if not decision.degraded:
                 call.window_end = decision.outcome.states[0][0] / 1e6
                 call.ceiling = decision.ceilings["calls"]
+
+    async def smooth(self):
+        with self.recorded(limit := choice(["sliding", "bucket"]), CLIENTS[0]) as call:
+            call.answer = answer_of(await either_way(self.limiter, "admit", limit, client=call.client))
 
     async def visit(self):
         """A caller who never returns, and leaves a key to expire."""
