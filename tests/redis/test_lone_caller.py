@@ -94,6 +94,22 @@ def test_a_stalled_loop_is_no_outage(server, alone_on, run):
     assert run(story()) == 98
 
 
+def test_a_stall_just_before_the_call_does_not_shorten_its_timeout(server, alone_on, run):
+    limiter = alone_on(server.url, "1s")
+
+    async def after_a_stall():
+        time.sleep(1.1)  # uvloop's clock stands still within a turn
+        return await left_after_call(limiter)
+
+    async def story():
+        with server.frozen():
+            call = await sent(after_a_stall())
+            await asyncio.sleep(0.05)
+        return await call
+
+    assert run(story()) == 98
+
+
 def test_a_lost_reply_is_not_sent_for_again(server, alone_on, run):
     with relay(server) as middle:
         limiter = alone_on(middle.url)

@@ -1,6 +1,6 @@
 """One socket to Redis, with hiredis to read it.
 
-redis-py's clients resend, which could charge twice, and its connections add a tenth to the time of a decision.
+Not redis-py: its clients resend, which could charge twice, and its connections serve threads or one loop, not both.
 """
 
 from __future__ import annotations

@@ -5,7 +5,7 @@ ARGV   the time, or nothing for the server's own; then for each batch its steps 
        the value of each check, lease and write, since Redis's msgpack cannot read binary
 reply  64-bit integers: the time, then for each batch its verdict, each charge's room and state, and each
        lease's room. If any batch was not applied, a list: those integers, then for each such batch the
-       records that its checks found or the error that it met
+       records that its checks found or the text of its error
 """
 
 from __future__ import annotations
