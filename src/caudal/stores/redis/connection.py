@@ -1,6 +1,6 @@
 """One socket to Redis, with hiredis to read it.
 
-Not redis-py: its clients resend, which could charge twice, and its connections serve threads or one loop, not both.
+Not redis-py: its clients resend, which could charge twice, and its sync and async connections are separate.
 """
 
 from __future__ import annotations
