@@ -54,8 +54,7 @@ def fault_of(limiter):
 )
 def test_urls(url, kind, addresses, tls, db):
     found = parse_url(url)
-    assert (found.kind, found.addresses, bool(found.tls)) == (kind, addresses, tls)
-    assert (("SELECT", str(db)) in found.login) == (db > 0)
+    assert (found.kind, found.addresses, found.tls, found.options["db"]) == (kind, addresses, tls, db)
 
 
 @pytest.mark.parametrize(
@@ -227,13 +226,13 @@ def test_inspecting_tells_of_eviction_persistence_memory_and_an_outage(server, l
     assert (level, "unavailable" in message) == ("error", True)
 
 
-def test_hiredis_is_loaded_only_for_a_redis_url_and_its_absence_names_the_extra(policy_file):
+def test_redis_py_is_loaded_only_for_a_redis_url_and_its_absence_names_the_extra(policy_file):
     program = f"""
 import sys
 from caudal import Limiter
 Limiter({str(policy_file(POLICY))!r}).admit("standard", client="a")
-print("hiredis" in sys.modules)
-sys.modules["hiredis"] = None
+print("redis" in sys.modules)
+sys.modules["redis"] = None
 Limiter({str(policy_file(POLICY))!r}, store="redis://127.0.0.1:{free_port()}")
 """
     ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import logging
 import time
-from binascii import crc_hqx
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
+from redis.exceptions import AskError, MovedError, TryAgainError
+
 from caudal.engine.steps import Batch
 from caudal.errors import StoreUnavailable
-from caudal.stores.redis.node import Elsewhere, Node
+from caudal.stores.redis.node import Node
 from caudal.stores.redis.script import Command, Result, Script, results
 from caudal.stores.redis.server import Server, ask_any, in_calls
 from caudal.stores.redis.spanning import Part, apply_in_parts
@@ -19,7 +21,6 @@ from caudal.stores.redis.url import Location
 
 logger = logging.getLogger("caudal")
 
-_SLOTS = 16_384
 _RETRY_AFTER_S = 0.01
 
 
@@ -55,7 +56,7 @@ class Cluster(Server):
             by_tag[tag].append(batch)
         calls = [(tag, call) for tag, batches in by_tag.items() for call in in_calls(batches)]
         replies = self._route(
-            [(crc_hqx(b"%04x" % tag, 0) % _SLOTS, self._script.command(call, even_if_full)) for tag, call in calls]
+            [(key_slot(b"%04x" % tag), self._script.command(call, even_if_full)) for tag, call in calls]
         )
         answers: defaultdict[int, list[Result]] = defaultdict(list)
         for (tag, call), reply in zip(calls, replies, strict=True):
@@ -76,24 +77,26 @@ class Cluster(Server):
                 answers = self.send(node, [commands[index][1] for index in indexes], asking)
                 for index, reply in zip(indexes, answers, strict=True):
                     slot, replies[index] = commands[index][0], reply
-                    if not isinstance(reply, Elsewhere):
+                    if not isinstance(reply, AskError | TryAgainError):
                         self._stuck.discard(slot)
                         continue
                     give_up_at = give_up_at or time.monotonic() + self._timeout_s
-                    code, _, rest = str(reply).partition(" ")
-                    if time.monotonic() > give_up_at or (slot in self._stuck and code == "TRYAGAIN"):
+                    if time.monotonic() > give_up_at or (slot in self._stuck and isinstance(reply, TryAgainError)):
                         replies[index] = self._give_up(slot)
-                    elif code == "TRYAGAIN":
-                        targets[index], moving = (self._owners[slot], False), True
+                    elif isinstance(reply, AskError):
+                        targets[index] = self._redirect(node, reply), not isinstance(reply, MovedError)
                     else:
-                        host, _, port = rest.partition(" ")[2].rpartition(":")
-                        targets[index] = self._node((host or node.address[0], int(port))), code == "ASK"
-                        if code == "MOVED":
-                            self._owners[slot] = targets[index][0]
-                            self._watcher.keep_running(self._watch)  # other slots will have moved too
+                        targets[index], moving = (self._owners[slot], False), True
             if moving:
                 time.sleep(_RETRY_AFTER_S)
         return replies
+
+    def _redirect(self, asked: Node, redirection: AskError) -> Node:
+        node = self._node((redirection.host or asked.address[0], redirection.port))
+        if isinstance(redirection, MovedError):
+            self._owners[redirection.slot_id] = node
+            self._watcher.keep_running(self._watch)  # other slots will have moved too
+        return node
 
     def _give_up(self, slot: int) -> StoreUnavailable:
         message = f"Slot {slot} of the Redis Cluster is taking longer to move than store_timeout."
@@ -106,7 +109,7 @@ class Cluster(Server):
         # Not sorted in place, as other threads would find the list empty meanwhile.
         self._known = sorted(self._known, key=lambda node: bool(node.outage))
         asked, ranges = ask_any(self._known, "CLUSTER", "SLOTS")
-        owners = [asked] * _SLOTS  # for a slot with no owner, anybody can say so
+        owners = [asked] * REDIS_CLUSTER_HASH_SLOTS  # for a slot with no owner, anybody can say so
         for first, last, *members in ranges:
             nodes = [self._node(((host or b"").decode() or asked.address[0], port)) for host, port, *_ in members]
             owners[first : last + 1] = [nodes[0]] * (last + 1 - first)

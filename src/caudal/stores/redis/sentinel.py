@@ -15,7 +15,7 @@ class Sentinels(Server):
     def __init__(self, location: Location, script: Script, timeout_s: float) -> None:
         super().__init__(location, script, timeout_s)
         self._sentinels = [
-            Node(address, location.tls, location.sentinel_login, timeout_s) for address in location.addresses
+            Node(address, location.tls, location.sentinel_options, timeout_s) for address in location.addresses
         ]
 
     def close(self) -> None:

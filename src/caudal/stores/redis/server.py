@@ -11,10 +11,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from redis.exceptions import AskError, RedisError
+
 from caudal.engine.steps import Batch
 from caudal.errors import CaudalError, StoreFault, StoreUnavailable
 from caudal.stores.redis.background import Background
-from caudal.stores.redis.node import Declined, Elsewhere, Node
+from caudal.stores.redis.node import Node
 from caudal.stores.redis.script import BATCHES_PER_CALL, PROBE, Command, Result, Script, results
 from caudal.stores.redis.url import Address, Location
 
@@ -45,7 +47,7 @@ class Server:
         replies = self.send(node, [self._script.command(call, even_if_full) for call in calls])
         applied: list[Result] = []
         for index, reply in enumerate(replies):
-            applied += results(node.in_a_cluster() if type(reply) is Elsewhere else reply, calls[index])
+            applied += results(node.in_a_cluster() if isinstance(reply, AskError) else reply, calls[index])
         return applied
 
     async def apply_on_loop(self, batch: Batch) -> Result | None:
@@ -56,7 +58,7 @@ class Server:
         reply = await node.send_on_loop(self._script.command((batch,), False))
         if outage := node.outage:
             self._went_down(outage)
-        return None if reply is None or isinstance(reply, Declined) else results(reply, (batch,))[0]
+        return None if reply is None or isinstance(reply, RedisError) else results(reply, (batch,))[0]
 
     def primaries(self, afresh: bool = False) -> list[Node]:
         if self.degraded or self.always_watched:
@@ -87,7 +89,7 @@ class Server:
 
     def _node(self, address: Address) -> Node:
         if address not in self._nodes:  # of two threads' nodes, both must go on with the same one
-            node = Node(address, self._location.tls, self._location.login, self._timeout_s)
+            node = Node(address, self._location.tls, self._location.options, self._timeout_s)
             self._nodes.setdefault(address, node)
         return self._nodes[address]
 

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Iterator, Sequence
 from typing import Any
 
 from msgspec.structs import replace
+from redis.exceptions import OutOfMemoryError
 
 from caudal.engine.keys import overflow_key
 from caudal.engine.meters import Replacement, State
@@ -18,7 +19,6 @@ from caudal.stores.redis.batcher import Batcher
 from caudal.stores.redis.cluster import Cluster
 from caudal.stores.redis.health import examine
 from caudal.stores.redis.keyspace import COUNTER, FORMAT, FORMAT_KEY, NUMBER, RECORD, SLOTS, STATE, Keyspace
-from caudal.stores.redis.node import Full
 from caudal.stores.redis.script import Result, Script
 from caudal.stores.redis.sentinel import Sentinels
 from caudal.stores.redis.server import Server
@@ -87,8 +87,8 @@ class RedisStore:
         if not self._format_checked:
             self._check_format()
         results = self._server.apply_all(batches, False)
-        if Full in map(type, results):
-            turned_away = [index for index, result in enumerate(results) if type(result) is Full]
+        if OutOfMemoryError in map(type, results):
+            turned_away = [index for index, result in enumerate(results) if type(result) is OutOfMemoryError]
             again = self._apply_while_full([batches[index] for index in turned_away])
             for index, result in zip(turned_away, again, strict=True):
                 results[index] = result

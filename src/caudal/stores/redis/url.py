@@ -17,25 +17,20 @@ from msgspec import Struct
 Address = tuple[str, int]  # port 0 marks the path of a Unix socket
 
 _TLS_FILES = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
-_TLS_CHOICES = {"ssl_cert_reqs": ("required", "none"), "ssl_check_hostname": ("true", "false")}
+_TLS_CHOICES: dict[str, dict[str, object]] = {
+    "ssl_cert_reqs": {"required": "required", "none": "none"},
+    "ssl_check_hostname": {"true": True, "false": False},
+}
 _ESCAPING = 'If a password has any of "/?#@%", percent-encode it.'
-
-
-class Tls(Struct, frozen=True):
-    ssl_ca_certs: str | None = None
-    ssl_certfile: str | None = None
-    ssl_keyfile: str | None = None
-    ssl_cert_reqs: bool = True
-    ssl_check_hostname: bool = True
 
 
 class Location(Struct, frozen=True):
     kind: str  # "", "sentinel" or "cluster"
     addresses: list[Address]
     service: str
-    tls: Tls | None
-    login: list[tuple[str, ...]]  # the commands that open a connection
-    sentinel_login: list[tuple[str, ...]]
+    tls: bool
+    options: dict[str, Any]  # for redis-py's connections
+    sentinel_options: dict[str, Any]
 
     def __repr__(self) -> str:
         return f"Location({self.kind!r}, {self.addresses})"
@@ -48,6 +43,7 @@ def parse_url(url: str) -> Location:
     except ValueError:
         raise ValueError(f"is not a URL. {_ESCAPING}") from None
     scheme, _, kind = parts.scheme.partition("+")
+    tls = scheme in ("rediss", "valkeys")
     credentials, _, hosts = parts.netloc.rpartition("@")
     username, _, password = map(unquote, credentials.partition(":"))
     query = dict(parse_qsl(parts.query.replace("+", "%2B"), keep_blank_values=True))
@@ -71,16 +67,15 @@ def parse_url(url: str) -> Location:
     if not db.isdecimal() or (kind == "cluster" and int(db)):
         raise ValueError('needs a database number, like "redis://host:6379/0". On a Cluster it is always 0.')
 
-    tls = _tls(query) if scheme in ("rediss", "valkeys") else None
-    login = _auth(query.pop("username", username), query.pop("password", password))
-    login += [("SELECT", str(int(db)))] if int(db) else []
-    sentinel = _auth(query.pop("sentinel_username", ""), query.pop("sentinel_password", "")) if service else []
+    shared = _tls_options(query) if tls else {}
+    options = {"username": query.pop("username", username), "password": query.pop("password", password)}
+    sentinel = {name: query.pop(f"sentinel_{name}", "") for name in options if kind == "sentinel"}
     if query:
         raise ValueError(
             "has an option that is unknown or does not apply. There are db, username and password; with Sentinel, "
             f"sentinel_username and sentinel_password; with TLS, {', '.join([*_TLS_FILES, *_TLS_CHOICES])}."
         )
-    return Location(kind, addresses, service, tls, login, sentinel)
+    return Location(kind, addresses, service, tls, shared | options | {"db": int(db)}, shared | sentinel)
 
 
 def show(address: Address) -> str:
@@ -98,19 +93,16 @@ def _address(text: str, default_port: int) -> Address:
     raise ValueError(f'needs a host and port, like "redis://localhost:6379". {_ESCAPING}')
 
 
-def _auth(username: str, password: str) -> list[tuple[str, ...]]:
-    return [("AUTH", username, password)] if username else [("AUTH", password)] if password else []
-
-
-def _tls(query: dict[str, str]) -> Tls:
+def _tls_options(query: dict[str, str]) -> dict[str, Any]:
     options: dict[str, Any] = {name: query.pop(name) for name in _TLS_FILES if name in query}
     for name, path in options.items():
         if not Path(path).is_file():
             raise ValueError(f"has an {name} that is not a file.")
     if "ssl_keyfile" in options and "ssl_certfile" not in options:
         raise ValueError("has an ssl_keyfile, which needs an ssl_certfile.")
-    for name, (on, off) in _TLS_CHOICES.items():
-        if (choice := query.pop(name, on).lower()) not in (on, off):
-            raise ValueError(f"needs {name} to be {on} or {off}.")
-        options[name] = choice == on
-    return Tls(**options)
+    for name, choices in _TLS_CHOICES.items():
+        if name in query:
+            if (choice := query.pop(name).lower()) not in choices:
+                raise ValueError(f"needs {name} to be {' or '.join(choices)}.")
+            options[name] = choices[choice]
+    return options | {"ssl_password": ""}  # with none, OpenSSL would prompt for one
