@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
+from socket import AF_INET, AF_INET6, inet_ntop, inet_pton
 
 from msgspec import Struct
 
@@ -13,32 +15,41 @@ UNIX = "unix"
 _OCTET = "(?:25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
 _PLAIN_IPV4 = re.compile(rf"{_OCTET}(?:\.{_OCTET}){{3}}")
 _WITH_PORT = re.compile(r"\[([^\]]+)\](?::[0-9]+)?|([0-9.]+):[0-9]+")
+_MAPPED_IPV4 = bytes(10) + b"\xff\xff"
 
 
 class Networks(Struct, frozen=True):
-    networks: tuple[IPv4Network | IPv6Network, ...] = ()
+    ranges: tuple[tuple[bytes, bytes], ...] = ()  # the first and last address of each, packed
     unix: bool = False
 
     def __contains__(self, address: str) -> bool:
         if address == UNIX:
             return self.unix
-        parsed = parse_address(address) if self.networks else None
-        return parsed is not None and any(parsed in network for network in self.networks)
+        if self.ranges and (packed := pack_address(address)):
+            for first, last in self.ranges:
+                if first <= packed <= last and len(packed) == len(first):
+                    return True
+        return False
 
     def __bool__(self) -> bool:
-        return self.unix or bool(self.networks)
+        return self.unix or bool(self.ranges)
+
+
+@lru_cache(maxsize=16)  # a new address is asked about several times in a row
+def pack_address(text: str) -> bytes | None:
+    """Its 4 or 16 bytes, without any port or zone. An IPv4-mapped address is IPv4."""
+    text = text.strip().strip('"')
+    if ":" in text and (with_port := _WITH_PORT.fullmatch(text)):
+        text = with_port[1] or with_port[2]
+    text = text.partition("%")[0]
+    try:  # ten times as fast as `ipaddress`, and every new caller comes this way
+        return inet_pton(AF_INET6, text).removeprefix(_MAPPED_IPV4) if ":" in text else inet_pton(AF_INET, text)
+    except (OSError, ValueError):
+        return None
 
 
 def parse_address(text: str) -> IPv4Address | IPv6Address | None:
-    """Drop any port or zone, and unwrap IPv4-mapped addresses."""
-    text = text.strip().strip('"')
-    if with_port := _WITH_PORT.fullmatch(text):
-        text = with_port[1] or with_port[2]
-    try:
-        address = ip_address(text.partition("%")[0])
-    except ValueError:
-        return None
-    return (address.ipv4_mapped or address) if isinstance(address, IPv6Address) else address
+    return ip_address(packed) if (packed := pack_address(text)) else None
 
 
 def parse_network(text: str) -> IPv4Network | IPv6Network:
@@ -56,7 +67,10 @@ def parse_counted_address(text: str, ipv6_prefix: int) -> str:
     if text == UNIX or _PLAIN_IPV4.fullmatch(text):
         return text
     host, slash, prefix = text.partition("/")
-    address = parse_address(host)
-    if address is None or (slash and (address.version, prefix) != (6, str(ipv6_prefix))):
+    packed = pack_address(host)
+    if packed is None or (slash and (len(packed), prefix) != (16, str(ipv6_prefix))):
         raise ValueError(f"is not one IP address, or one IPv6 /{ipv6_prefix} network.")
-    return str(IPv6Network((address, ipv6_prefix), strict=False) if address.version == 6 else address)
+    if len(packed) == 4:
+        return inet_ntop(AF_INET, packed)
+    network = int.from_bytes(packed) & (-1 << (128 - ipv6_prefix))
+    return f"{inet_ntop(AF_INET6, network.to_bytes(16))}/{ipv6_prefix}"

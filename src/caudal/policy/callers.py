@@ -59,8 +59,8 @@ def read_guard(table: Table) -> GuardLimits:
 
 def read_networks(table: Table, key: str) -> Networks:
     entries = [entry.lower() for entry in table.each(key, text)]
-    networks = tuple(table.parsed(key, entry, parse_network) for entry in entries if entry != UNIX)
-    return Networks(networks, unix=UNIX in entries)
+    networks = [table.parsed(key, entry, parse_network) for entry in entries if entry != UNIX]
+    return Networks(tuple((network[0].packed, network[-1].packed) for network in networks), unix=UNIX in entries)
 
 
 def origin(value: object) -> str:
