@@ -9,6 +9,7 @@ import pytest
 from caudal import Policy
 from caudal.engine.keys import digest
 from caudal.simulate import logs
+from caudal.simulate.callers import LoggedCallers
 from caudal.simulate.entry import Unreadable
 from caudal.simulate.formats import Parser
 from caudal.simulate.logs import BadLog
@@ -28,6 +29,8 @@ REQUEST = '"POST /a/7?token=x HTTP/1.1" 201'
 NGINX = {"remote_addr": "10.0.0.1", "request": "POST /a/7?token=x HTTP/2.0", "status": 201, "remote_user": "acme"}
 CADDY = {"remote_ip": "10.0.0.1", "method": "POST", "uri": "/a/7?token=x", "headers": {"X-Client-Id": ["acme"]}}
 TRAEFIK = {"ClientAddr": "10.0.0.1:5123", "RequestMethod": "POST", "RequestPath": "/a/7?token=x", "Duration": 9}
+OTHER = {"time": 1800000005, "ip": "10.0.0.1", "method": "POST", "path": "/a/7", "status": 201, "client": "acme"}
+HOPS = {"X-Forwarded-For": ["198.51.100.1", "198.51.100.2"]}
 ONE_REQUEST = {
     "common": f"10.0.0.1 - acme [15/Jan/2027:08:00:05 +0000] {REQUEST} -",
     "combined": f'10.0.0.1 - acme [15/Jan/2027:03:00:05 -0500] {REQUEST} 5 "-" "a \\"quoted\\" [agent]"',
@@ -37,6 +40,8 @@ ONE_REQUEST = {
     "nginx iso time": json.dumps(NGINX | {"time_iso8601": "2027-01-15T09:00:07+01:00", "request_time": "2.4"}),
     "nginx msec": json.dumps(NGINX | {"msec": "1800000007.000", "request_time": "2.000"}),
     "milliseconds": json.dumps(NGINX | {"timestamp": 1800000005000}),
+    "other json": json.dumps(OTHER | {"duration": 250}),  # in whatever unit
+    "other json with a request id": json.dumps(OTHER | {"request": "req-17"}),
     "caddy": json.dumps({"ts": 1800000005.25, "request": CADDY, "user_id": "", "duration": 0.25, "status": 201}),
     "traefik": json.dumps(
         TRAEFIK
@@ -46,20 +51,56 @@ ONE_REQUEST = {
 }
 
 
-def parse(line):
-    return Parser(Policy.parse(BY_CLIENT), {}).parse(line)
+@pytest.fixture
+def parse():
+    policy = Policy.parse(BY_CLIENT + 'limits.exact = { rate = "1/s", per = "ip", match = "POST /a/7" }')
+    return Parser(policy, LoggedCallers(policy, {})).parse
 
 
 @pytest.mark.parametrize("line", ONE_REQUEST.values(), ids=ONE_REQUEST)
-def test_each_format_gives_the_same_request(line):
+def test_each_format_gives_the_same_request(parse, line):
     entry = parse(line)
-    assert (entry.at_us, entry.method, entry.path, entry.status) == ((START + 5) * 10**6, "POST", "/a/7", 201)
-    assert (entry.peer, entry.subject) == ("10.0.0.1", {"client": "acme"})
+    assert (entry.at_us, entry.route.names, entry.status) == ((START + 5) * 10**6, ("standard", "exact"), 201)
+    assert (entry.address.counted, entry.subject) == ("10.0.0.1", {"client": "acme"})
+
+
+def test_formats_may_change_from_line_to_line(parse):
+    lines = random.Random(1).choices(list(ONE_REQUEST.values()), k=500)
+    assert [parse(line) for line in lines] == [parse(ONE_REQUEST["common"])] * 500
 
 
 @pytest.mark.parametrize(
     "line",
     [
+        {"ts": START, "request": CADDY | {"headers": {"X-Auth0user": ["007"]}}},
+        TRAEFIK | {"time": "2027-01-15T08:00:09Z", "request_X-Auth0user": "007"},
+    ],
+)
+def test_a_header_is_found_as_go_spells_it(line):
+    report = simulated(BY_CLIENT.replace("X-Client-Id", "X-Auth0User"), [json.dumps(line) + "\n"] * 3)
+    assert report.limits[0].refused_callers[0].subject == {"client": "007"}
+
+
+@pytest.mark.parametrize(
+    ("field", "more"),
+    [
+        ("request.host", {"request": CADDY | {"host": "acme"}}),
+        ("resp_headers.X-Client", {"request": CADDY, "resp_headers": {"X-Client": ["acme"]}}),
+        ("request.tenant", OTHER | {"request": {"tenant": "acme"}}),
+        ("tenant.id", OTHER | {"tenant.id": "acme", "tenant": None}),
+        ("parts", OTHER | {"parts": "acme"}),
+        ("remote_ip", OTHER | {"remote_addr": "10.0.0.1", "remote_ip": "acme"}),
+    ],
+)
+def test_any_field_can_name_the_caller(field, more):
+    report = simulated(BY_CLIENT, [json.dumps({"ts": START} | more) + "\n"] * 3, fields={"client": field})
+    assert report.limits[0].refused_callers[0].subject == {"client": "acme"}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        lambda peer: json.dumps({"ts": START, "request": CADDY | {"remote_ip": peer, "headers": HOPS}}) + "\n",
         lambda peer: combined(ip=peer).rstrip() + ' "198.51.100.1, 198.51.100.2"\n',
         lambda peer: nginx_json(ip=peer, http_x_forwarded_for="198.51.100.1, 198.51.100.2"),
     ],
@@ -100,6 +141,7 @@ def test_a_log_as_it_is_really_found_gives_the_same_report(variants):
         (combined().replace("15/Jan", "31/Feb"), "time cannot be read"),
         (json.dumps(NGINX | {"time": "2027-01-15 08:00:05"}), "names no zone"),
         (json.dumps(NGINX | {"time": 12}), "out of range"),
+        (json.dumps(OTHER | {"path": ["a"]}), "wrong kind of value"),
         ('{"level": "info", "ts": 1800000000, "msg": "serving"}', "no field for the address"),
         (combined(path="/" + "a" * 9000), "no request"),
         (combined(path="/" + "a" * (5 << 20)), "over 64 KiB"),
@@ -177,24 +219,8 @@ def mangled(dice):
         fields = json.loads(line)
         nested = fields.get("request")
         target = nested if isinstance(nested, dict) and dice.random() < 0.5 else fields
-        odd = [
-            None,
-            True,
-            -1,
-            1e308,
-            10**400,
-            "",
-            " ",
-            "nan",
-            "inf",
-            "1:2",
-            [],
-            [[]],
-            {},
-            {"a": 1},
-            "\x00",
-            "\ud800",
-        ]
+        odd = [None, True, -1, 1e308, 10**400, "", " ", "nan", "inf", "1:2"]
+        odd += [[], [[]], {}, {"a": 1}, "\x00", "\ud800"]
         target[dice.choice(list(target))] = dice.choice(odd)
         return json.dumps(fields)
     for _ in range(dice.randint(1, 4)):
@@ -217,8 +243,7 @@ def test_no_mangled_line_can_stop_a_simulation():
 
 @pytest.mark.parametrize("unit", [" ", "a ", "[", '"', "\\", '] "', "1:", '{"a":'], ids=repr)
 @pytest.mark.timeout(20)
-def test_a_hostile_line_does_not_make_the_parser_backtrack(unit):
-    parser = Parser(Policy.parse(BY_CLIENT), {})
+def test_a_hostile_line_does_not_make_the_parser_backtrack(parse, unit):
     for start in ("", "10.0.0.1 - ", '10.0.0.1 - - [15/Jan/2027:08:00:05 +0000] "GET /') * 20:
         with pytest.raises(Unreadable):
-            parser.parse(start + unit * (60_000 // len(unit)))
+            parse(start + unit * (60_000 // len(unit)))

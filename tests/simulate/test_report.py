@@ -6,7 +6,7 @@ import pytest
 from caudal import CallError, Policy
 from caudal.engine.keys import digest
 from caudal.http.routes import Routes
-from caudal.simulate import ledger, logs, tallies
+from caudal.simulate import formats, ledger, logs, tallies
 from caudal.simulate.report import Peaks, RefusedCaller
 from caudal.simulate.routing import RoutesByShape
 from caudal.simulate.timeline import MOST_STEPS
@@ -120,6 +120,7 @@ def test_a_week_fits_in_a_short_series_with_each_request_in_its_step():
 
 def test_memory_does_not_grow_while_new_callers_keep_coming(monkeypatch):
     monkeypatch.setattr(logs, "SORTED_LINES", 200)
+    monkeypatch.setattr(formats, "_CALLERS_KEPT", 500)
     monkeypatch.setattr(tallies, "CALLERS_FOLLOWED", 500)
     monkeypatch.setattr(ledger, "_FIRST_SWEEP_AT", 100)
     log = [nginx_json(n // 2, client="regular" if n % 10 < 2 else f"new {n // 2}") for n in range(32_000)]
@@ -143,28 +144,12 @@ def test_looking_up_a_path_by_its_shape_changes_no_route():
         [limits]
         a = { rate = "1/s", per = "ip", match = "/v1/**", exclude = "/v1/*/h2" }
         b = { rate = "1/s", per = "team", match = "/V2/{team}/x" }
+        d = { rate = "1/s", per = "team", match = "/x/*/{team}/**", exclude = ["/x/Stra%C3%9Fe/**", "/x/a%2Fx/*"] }
         c = { rate = "1/s", per = "ip", match = ["/*/17", "/v1/a-1/*"] }
     """)
-    segments = [
-        "v1",
-        "V1",
-        "v2",
-        "v10",
-        "17",
-        "170",
-        "a-1",
-        "h2",
-        "H2",
-        "x",
-        "..",
-        ".",
-        "",
-        "*",
-        "17;a",
-        "1 ",
-        "é1",
-    ]
+    segments = ["v1", "V1", "v2", "v10", "17", "170", "a-1", "h2", "H2", "x", "x", "a", "strasse", "Straße"]
+    segments += ["..", ".", "", ".x", "*", "17;a", "1 ", "é1", "slug-Z"]
     dice, by_shape, routes = random.Random(2), RoutesByShape(routed), Routes(routed)
-    for _ in range(20_000):
-        path = "/" + "/".join(dice.choices(segments, k=dice.randint(1, 4)))
+    for _ in range(50_000):
+        path = "/" + "/".join(dice.choices(segments, k=dice.randint(1, 6)))
         assert by_shape.of("GET", path) == routes.find("GET", path), path

@@ -1,4 +1,4 @@
 """What a policy would have done to logged traffic: the real meters on the log's own clock, and no store.
 
-logs -> formats -> entries in time order -> replay -> a ledger for each limit -> report -> page
+logs -> formats (dialects, callers, routing, times) -> entries in time order -> replay -> ledgers -> report
 """

@@ -1,11 +1,13 @@
-"""One logged request."""
+"""One logged request, with its caller and its route as the live limiter would find them."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import ClassVar
 
 from msgspec import Struct
+
+from caudal.http.callers import Address
+from caudal.http.routes import Route
 
 
 class Unreadable(Exception):
@@ -13,19 +15,11 @@ class Unreadable(Exception):
 
 
 class Entry(Struct, gc=False):
-    """`Callers` reads it as it would a live `Request`, which is slower to make."""
-
     at_us: int
-    peer: str
-    forwarded: str | None  # the policy's forwarding header
-    method: str
-    path: str  # as it was sent, but for the query: no limit looks at that, and it may hold a secret
-    status: float  # 0 if the log does not say
+    address: Address
     subject: Mapping[str, str]  # the dimensions that the line names
+    route: Route
+    is_options: bool
+    status: int  # 0 if the log does not say
     log: str = ""
     line: int = 0
-
-    peer_is_hearsay: ClassVar[bool] = False
-
-    def header(self, _forwarded_header: str) -> str | None:
-        return self.forwarded

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Hashable, Mapping
 
 from msgspec import Struct
@@ -10,7 +11,7 @@ from caudal.engine.meters import State
 from caudal.engine.planner import meter_for
 from caudal.http.callers import Address
 from caudal.policy.model import RateLimit
-from caudal.simulate.tallies import CallerPeaks, Levels, MostRefused
+from caudal.simulate.tallies import EXACT_LEVELS, CallerPeaks, MostRefused, rounded_up
 
 _FIRST_SWEEP_AT = 4096
 
@@ -22,20 +23,20 @@ class _Account(Struct, gc=False):
 
 
 class Ledger:
-    """A request is first offered to each of its limits, then booked with each."""
+    """A request is charged to each of its limits in turn, and the charges are undone if any has no room."""
 
-    def __init__(self, limit: RateLimit) -> None:
-        self.limit, self.name = limit, limit.name
+    def __init__(self, limit: RateLimit, *, counts_refusals: bool = False) -> None:
+        self.limit, self.name, self._counts_refusals = limit, limit.name, counts_refusals
         self.meter = meter_for(limit, limit.ceiling)
         self.requests = self.refused = 0
-        self.fitted = True  # the request last offered
-        self.levels, self.peaks, self.most_refused = Levels(), CallerPeaks(), MostRefused()
+        self.levels: defaultdict[int, int] = defaultdict(int)  # how many requests needed each ceiling
+        self.peaks, self.most_refused = CallerPeaks(), MostRefused()
         self._only_dimension = limit.per[0] if len(limit.per) == 1 else None
         self._accounts: dict[Hashable, _Account] = {}
         self._sweep_at = _FIRST_SWEEP_AT
-        self._offer: tuple[_Account, State | None, State | None] = _Account(), None, None
+        self._before: tuple[_Account, State | None, State | None] = _Account(), None, None
 
-    def offer(self, subject: Mapping[str, str], address: Address, now_us: int) -> bool:
+    def charge(self, subject: Mapping[str, str], address: Address, now_us: int) -> bool:
         """Whether this limit lets the request through. The address stands in for what the subject lacks."""
         if self._only_dimension:
             caller: Hashable = subject.get(self._only_dimension, address)
@@ -43,31 +44,33 @@ class Ledger:
             caller = tuple([subject.get(dimension, address) for dimension in self.limit.per])
         meter, cost = self.meter, self.limit.cost
         account = self._accounts.get(caller) or self._open_account(caller, now_us)
-        room, used = meter.take(account.used, now_us, cost)
-        if account.wanted == account.used:
-            room_wanted, wanted = room, used
-        else:
-            room_wanted, wanted = meter.take(account.wanted, now_us, cost)
-        self._offer = account, used, wanted
+        used, wanted = account.used, account.wanted
+        room, account.used = room_wanted, account.wanted = meter.take(used, now_us, cost)
+        if wanted != used:
+            room_wanted, account.wanted = meter.take(wanted, now_us, cost)
 
         level = meter.ceiling - room_wanted + cost
         self.requests += 1
-        self.levels.add(level)
+        self.levels[level if level < EXACT_LEVELS else rounded_up(level)] += 1
         if level > account.peak:
             account.peak = level
-        self.fitted = room >= cost
-        if self.fitted:
-            return True
-        account.used = meter.refuse(account.used, now_us, cost)
-        self.refused += 1
-        self.most_refused.add(caller, now_us)
-        return meter.shadow
+        if room < cost:
+            if not self._counts_refusals:
+                account.used = used = meter.refuse(used, now_us, cost)
+            self.refused += 1
+            self.most_refused.add(caller, now_us)
+        self._before = account, used, wanted
+        return room >= cost or meter.shadow
 
-    def book(self, charged: bool) -> None:
-        account, used, wanted = self._offer
-        account.wanted = wanted
-        if charged:
-            account.used = used
+    def undo(self) -> None:
+        """The last request was refused, by this limit or another. Its penalty stays."""
+        account, used, _ = self._before
+        account.used = used
+
+    def forget(self) -> None:
+        """The last request was not of the kind that this limit counts."""
+        account, used, wanted = self._before
+        account.used, account.wanted = used, wanted
 
     def close(self) -> None:
         for caller, account in self._accounts.items():

@@ -66,6 +66,7 @@ def _sorted_batches(entries: Iterator[Entry], held_back: int) -> Iterator[list[E
 def _entries(log: str, file: BufferedReader, parse: Callable[[str], Entry], skips: Skips) -> Iterator[Entry]:
     content = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file
     with TextIOWrapper(content, encoding="utf-8-sig", errors="replace") as text:
+        text._CHUNK_SIZE = 1 << 16  # type: ignore[attr-defined]  # gzip is a third slower 8 KiB at a time
         read_line = text.readline
         try:
             for number in count(1):

@@ -1,30 +1,54 @@
-"""Routes for paths that seldom repeat. /items/17 and /items/18 go the same way, so only one is looked up."""
+"""Routes for paths that seldom repeat. /items/17 and /items/18 go the same way, so only one is looked up.
+
+A path's shape has, for each segment that a pattern could reach, the segment itself if it matters, and else "".
+"""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from functools import lru_cache
+from itertools import zip_longest
 from urllib.parse import unquote
 
 from caudal.http.routes import Route, Routes
 from caudal.policy import Policy
+from caudal.policy.patterns import ANY_SEGMENTS, ONE_SEGMENT, Pattern
+
+# Only a path that every server reads alike has a shape: no escapes, empty segments or dot segments.
+_PLAIN = r"[-A-Za-z0-9_.~:@,=+]"
+_SLASH = r"/(?=[^./])"
+_is_plain = re.compile(f"{_PLAIN}+").fullmatch
 
 
 class RoutesByShape:
     def __init__(self, policy: Policy) -> None:
-        self._find = lru_cache(maxsize=4096)(Routes(policy).find)
+        self._find = Routes(policy).find
         patterns = [pattern for limit in policy.limits.values() for pattern in (*limit.match, *limit.exclude)]
-        segments = {segment.casefold() for pattern in patterns for segment in pattern.segments}
-        named = "|".join(re.escape(segment) for segment in segments if re.search(r"\d", segment))
-        # A plain segment with a digit, unless a pattern names it, like "v1".
-        an_id = re.compile(rf"/(?=[a-z_-]*+\d)(?!(?:{named})(?![^/]))[\w-]++(?![^/])", re.ASCII | re.IGNORECASE)
-        self._without_ids = an_id.sub
-        self.of = lru_cache(maxsize=1024)(self._route_of)
+        self._by_names = _shapes(patterns, ())
+        self._by_parameters = _shapes(patterns, {at for pattern in patterns for _, at in pattern.parameters})
+        self._route_of_shape = lru_cache(maxsize=16_384)(self._find_shape)
 
-    def _route_of(self, method: str, path: str) -> Route:
+    def of(self, method: str, path: str) -> Route:
         """`path` is as it was sent or logged, without its query."""
-        if "%" in path or "\\" in path:
+        if not (shape := self._by_names.fullmatch(path)):
             encoded = path.replace("\\x", "%")  # nginx and Apache log an odd byte as \xE9
-            return self._find(method, unquote(encoded), encoded)
-        route = self._find(method, self._without_ids("/*", path))
-        return self._find(method, path) if route.parameters else route
+            return self._find(method, unquote(encoded), encoded if "%" in encoded else "")
+        route = self._route_of_shape(method, shape.groups())
+        if route.parameters and (shape := self._by_parameters.fullmatch(path)):
+            return self._route_of_shape(method, shape.groups())
+        return route
+
+    def _find_shape(self, method: str, shape: tuple[str | None, ...]) -> Route:
+        return self._find(method, "/" + "/".join(part or ONE_SEGMENT for part in shape if part is not None))
+
+
+def _shapes(patterns: list[Pattern], kept_whole: Collection[int]) -> re.Pattern[str]:
+    """Its groups are a path's shape. The last tells whether the path is longer than any pattern."""
+    fixed = [[segment for segment in pattern.segments if segment != ANY_SEGMENTS] for pattern in patterns]
+    steps = []
+    for at, segments in enumerate([*zip_longest(*fixed, fillvalue=""), ()]):
+        names = [re.escape(name) for name in set(map(str.casefold, segments)) if _is_plain(name)]
+        kept = f"{_PLAIN}++" if at in kept_whole else f"(?i:{'|'.join(names)})(?![^/])|"
+        steps.append(f"(?:{_SLASH}({kept}){_PLAIN}*+|)")  # "|" is quicker than "?"
+    return re.compile(rf"(?>{''.join(steps)})(?:{_SLASH}{_PLAIN}++)*+/?", re.ASCII)

@@ -6,8 +6,7 @@ from collections.abc import Collection
 
 from caudal.engine.planner import api_key_limits
 from caudal.policy import Policy
-from caudal.policy.model import IP, NEW_KEYS, JobKind, RateLimit, Rule
-from caudal.simulate.fields import told_by_caller
+from caudal.policy.model import IP, NEW_KEYS, JobKind, RateLimit, RequestLimit, Rule
 
 
 def not_judged(policy: Policy, named: Collection[str]) -> dict[str, str]:
@@ -21,14 +20,19 @@ def not_judged(policy: Policy, named: Collection[str]) -> dict[str, str]:
     return reasons
 
 
-def guard_limit(policy: Policy, trigger: str) -> RateLimit | None:
-    """One of the guard's rates, as the sliding window for each address that it is."""
-    rate = getattr(policy.guard, trigger, None)
-    if rate is None:
-        return None
-    return RateLimit(
-        name=f"guard.{trigger}", ceiling=rate.amount, rate=rate, per=(IP,), algorithm="sliding-window"
-    )
+def guard_limits(policy: Policy) -> list[RateLimit]:
+    """The guard's rates, as the sliding windows for each address that they are."""
+    return [
+        RateLimit(name=f"guard.{trigger}", ceiling=rate.amount, rate=rate, per=(IP,), algorithm="sliding-window")
+        for trigger in ("request_rate", "error_rate")
+        if (rate := getattr(policy.guard, trigger, None))
+    ]
+
+
+def told_by_caller(limit: RequestLimit, policy: Policy) -> list[str]:
+    """The dimensions that neither the address nor the path gives. A path never stands in for an identity."""
+    beyond = limit.beyond_the_path({IP})
+    return [name for name in limit.per if name in beyond or (limit.match and name in policy.identities)]
 
 
 def _why_not(rule: Rule, policy: Policy, named: Collection[str]) -> str | None:

@@ -6,16 +6,17 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from caudal.engine.keys import BY_ADDRESS
 from caudal.engine.subjects import Subjects
-from caudal.errors import CallError
 from caudal.http.callers import Address
 from caudal.policy import Policy
 from caudal.policy.model import IP
 from caudal.policy.units import SECOND_US
+from caudal.simulate.callers import LoggedCallers
 from caudal.simulate.formats import Parser
 from caudal.simulate.ledger import Ledger
 from caudal.simulate.logs import BadLog, Log, Skips, read_logs
 from caudal.simulate.replay import Replay
 from caudal.simulate.report import LimitReport, Refusal, RefusedCaller, Report
+from caudal.simulate.tallies import ceiling_refusing
 
 
 def simulate(
@@ -28,13 +29,13 @@ def simulate(
     on_progress: Callable[[int], object] = lambda requests: None,
 ) -> Report:
     """`fields` says which field of a line holds a dimension; "ip" lets the address stand for it."""
-    parser, skips = Parser(policy, fields or {}), Skips()
-    batches = read_logs(logs, parser.parse, skips)
+    callers, skips = LoggedCallers(policy, fields or {}), Skips()
+    batches = read_logs(logs, Parser(policy, callers).parse, skips)
     # Limits are charged together or not at all, so which of them take part is settled by the start of the log.
     batch = next(batches)
     if not batch:
         raise BadLog(_why_no_requests(logs, skips))
-    found = _fields_in_use(fields or {}, parser.fields_found)
+    found = callers.fields_in_use()
     replay, first_us = Replay(policy, found, on_refusal), batch[0].at_us
     while batch:
         replay.run(batch, skips)
@@ -66,13 +67,6 @@ def _why_no_requests(logs: Sequence[Log], skips: Skips) -> str:
     return f"{first.log}: no line can be replayed. Line {first.line} was skipped as {first.reason}: {first.text}"
 
 
-def _fields_in_use(chosen: Mapping[str, str], found: Mapping[str, str]) -> dict[str, str]:
-    for dimension, field in chosen.items():
-        if field != IP and dimension not in found:
-            raise CallError(f'The start of the log has no value in a field "{field}", to read {dimension} from.')
-    return {**chosen, **found}
-
-
 def _limit_report(
     ledger: Ledger, subjects: Subjects, top: int, requests_over_time: list[int], refused_over_time: list[int]
 ) -> LimitReport:
@@ -84,7 +78,7 @@ def _limit_report(
         algorithm=limit.algorithm,
         ceiling=ledger.meter.ceiling,
         ceiling_refusing_none=peaks.max,
-        ceiling_refusing_one_in_1000=min(peaks.max, ledger.levels.ceiling_refusing(ledger.requests // 1000)),
+        ceiling_refusing_one_in_1000=min(peaks.max, ceiling_refusing(ledger.requests // 1000, ledger.levels)),
         per=limit.per,
         shadow=limit.shadow,
         penalize_retries=limit.penalize_retries,

@@ -2,36 +2,30 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from heapq import nlargest
 from zlib import crc32
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
 from caudal.simulate.report import Peaks
 
 CALLERS_FOLLOWED = 20_000
 _EXACT_BITS = 13
+EXACT_LEVELS = 1 << _EXACT_BITS
 
 
-class Levels:
-    """How many requests needed each ceiling. Those over 8,192 are rounded up, by at most 0.03%."""
+def rounded_up(level: int) -> int:
+    """By at most 0.03%, so that high levels are few."""
+    return level | ((1 << (level.bit_length() - _EXACT_BITS)) - 1)
 
-    def __init__(self) -> None:
-        self._requests: defaultdict[int, int] = defaultdict(int)
 
-    def add(self, level: int) -> None:
-        if level >> _EXACT_BITS:
-            level |= (1 << (level.bit_length() - _EXACT_BITS)) - 1
-        self._requests[level] += 1
-
-    def ceiling_refusing(self, at_most: int) -> int:
-        for level in sorted(self._requests, reverse=True):
-            at_most -= self._requests[level]
-            if at_most < 0:
-                return level
-        return 0
+def ceiling_refusing(at_most: int, requests_by_level: Mapping[int, int]) -> int:
+    for level in sorted(requests_by_level, reverse=True):
+        at_most -= requests_by_level[level]
+        if at_most < 0:
+            return level
+    return 0
 
 
 class CallerPeaks:
@@ -61,7 +55,7 @@ class CallerPeaks:
         return Peaks(p50, p90, p99, self._highest)
 
     def _follows(self, caller: Hashable) -> bool:
-        return crc32(ascii(caller).encode()) % self.one_in == 0
+        return crc32(msgpack.encode(caller)) % self.one_in == 0
 
 
 class Refusals(Struct, gc=False):

@@ -45,7 +45,6 @@ def simulate(
     It reads the common and combined formats, and JSON lines from nginx, Caddy and Traefik.
     It never touches the store.
     """
-    from caudal.cli.simulate.page import render_page
     from caudal.simulate import simulation
 
     loaded, paths = load_policy(policy), paths or [STANDARD_STREAM]
@@ -62,6 +61,8 @@ def simulate(
     else:
         _print(report)
     if html:
+        from caudal.cli.simulate.page import render_page
+
         html.write_text(render_page(report, loaded.source), encoding="utf-8")
 
 
