@@ -1,9 +1,11 @@
-"""Lines a second and peak memory of `caudal simulate`, for two lengths of log: `python -m bench.simulate`.
+"""Lines a second and peak memory of `caudal simulate`, for each format of log: `python -m bench.simulate`.
 
 Each run is the whole command in a process of its own, start-up included, timed by its CPU use. The policy is the
-evidence API's. Paths hold ids and new addresses keep arriving, so no cache is flattered.
+evidence API's. Paths hold ids and new addresses keep arriving, so no cache is flattered. Caddy's and Traefik's
+lines have all the fields that those servers write by default.
 """
 
+import gzip
 import json
 import os
 import random
@@ -12,9 +14,11 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
-LENGTHS = (200_000, 800_000)
+OPENERS = {"plain": open, "gzip": partial(gzip.open, compresslevel=6)}  # logrotate's level
+RUNS = ((200_000, "plain"), (200_000, "gzip"), (800_000, "plain"))
 LINES_A_SECOND = 500
 POLICY = """
 [identity]
@@ -56,6 +60,39 @@ def nginx_json(at: float, address: str, client: str, method: str, target: str) -
     return json.dumps(line) + "\n"
 
 
+def caddy_json(at: float, address: str, client: str, method: str, target: str) -> str:
+    headers = {"User-Agent": [AGENT], "Accept": ["*/*"], "Accept-Encoding": ["gzip, deflate, br"]}
+    tls = {"resumed": False, "version": 772, "cipher_suite": 4865, "proto": "h2", "server_name": "api.example"}
+    request = {"remote_ip": address, "remote_port": str(port_at(at)), "client_ip": address, "proto": "HTTP/2.0"}
+    request |= {"method": method, "host": "api.example", "uri": target, "headers": headers, "tls": tls}
+    answer = {"Server": ["Caddy"], "Alt-Svc": ['h3=":443"; ma=2592000'], "Content-Type": ["application/json"]}
+    answer |= {"Content-Length": ["512"], "Date": [f"{datetime.fromtimestamp(at, UTC):%a, %d %b %Y %T} GMT"]}
+    line = {"level": "info", "ts": at, "logger": "http.log.access.log0", "msg": "handled request"}
+    line |= {"request": request, "bytes_read": 0, "user_id": client, "duration": round(at % 0.008, 9)}
+    return json.dumps(line | {"size": 512, "status": 200, "resp_headers": answer}, separators=(",", ":")) + "\n"
+
+
+def traefik_json(at: float, address: str, client: str, method: str, target: str) -> str:
+    second, port, duration = f"{datetime.fromtimestamp(at, UTC):%FT%T}", port_at(at), int(at % 0.008 * 1e9)
+    start = f"{second}.{int(at % 1 * 1e9):09}Z"
+    line = {"ClientAddr": f"{address}:{port}", "ClientHost": address, "ClientPort": str(port)}
+    line |= {"ClientUsername": client or "-", "DownstreamContentSize": 512, "DownstreamStatus": 200}
+    line |= {"Duration": duration, "OriginContentSize": 512, "OriginDuration": duration, "OriginStatus": 200}
+    line |= {"Overhead": duration // 50, "RequestAddr": "api.example", "RequestContentSize": 0}
+    line |= {"RequestCount": int(at % 1e4 * LINES_A_SECOND), "RequestHost": "api.example", "RequestMethod": method}
+    line |= {"RequestPath": target, "RequestPort": "-", "RequestProtocol": "HTTP/2.0", "RequestScheme": "https"}
+    line |= {"RetryAttempts": 0, "RouterName": "api@docker", "ServiceAddr": "172.18.0.3:8000"}
+    line |= {"ServiceName": "api@docker", "ServiceURL": "http://172.18.0.3:8000", "StartLocal": start}
+    line |= {"StartUTC": start, "TLSCipher": "TLS_AES_128_GCM_SHA256", "TLSVersion": "1.3"}
+    line |= {"entryPointName": "websecure", "level": "info", "msg": "", "time": f"{second}Z"}
+    return json.dumps(line, separators=(",", ":")) + "\n"
+
+
+def port_at(at: float) -> int:
+    """Each request has a connection of its own."""
+    return 32_768 + int(at * 1e6) % 28_000
+
+
 def measure(policy: Path, log: Path) -> tuple[dict, float, float]:
     """The report, CPU seconds and peak MiB."""
     command = [sys.executable, "-m", "caudal", "simulate", "--json", "--policy", policy, log]
@@ -66,17 +103,17 @@ def measure(policy: Path, log: Path) -> tuple[dict, float, float]:
 
 
 def main() -> None:
-    print(f"{'format':<12}{'lines':>10}{'refused':>10}{'lines/s':>10}{'peak MiB':>10}")
+    print(f"{'format':<14}{'file':<6}{'lines':>10}{'refused':>10}{'lines/s':>10}{'peak MiB':>10}")
     with tempfile.TemporaryDirectory() as folder:
         policy, log = Path(folder, "caudal.toml"), Path(folder, "access.log")
         policy.write_text(POLICY)
-        for write in (combined, nginx_json):
-            for length in LENGTHS:
-                with log.open("w") as file:
+        for write in (combined, nginx_json, caddy_json, traefik_json):
+            for length, kind in RUNS:
+                with OPENERS[kind](log, "wt") as file:
                     file.writelines(write(*request) for request in traffic(length))
                 report, cpu_s, peak_mib = measure(policy, log)
-                lines, refused = report["requests"], report["refused"]
-                print(f"{write.__name__:<12}{lines:>10,}{refused:>10,}{lines / cpu_s:>10,.0f}{peak_mib:>10.0f}")
+                figures = (report["requests"], report["refused"], report["requests"] / cpu_s, peak_mib)
+                print(f"{write.__name__:<14}{kind:<6}" + "".join(f"{figure:>10,.0f}" for figure in figures))
 
 
 if __name__ == "__main__":
