@@ -44,9 +44,9 @@ def parse_pattern(text: str) -> Pattern:
         if segments[-1:] == [ANY_SEGMENTS]:
             raise ValueError('goes on after "**", which must be the last segment.')
         if parameter := _PARAMETER.fullmatch(segment):
-            if parameter[1] in parameters:
+            if (name := parameter[1].lower()) in parameters:  # as `per` folds it
                 raise ValueError(f"uses {segment} twice. Rename one.")
-            parameters[parameter[1]] = len(segments)
+            parameters[name] = len(segments)
             segment = ONE_SEGMENT
         elif segment not in (ONE_SEGMENT, ANY_SEGMENTS):
             segment = unquote(segment)
