@@ -120,6 +120,18 @@ def test_explain_names_the_limits_without_opening_the_store(caudal, policy_file,
     assert not Path(".caudal").exists()
 
 
+def test_a_segment_in_any_letter_case_gives_its_dimension(caudal, policy_file):
+    policy_file('limits.users = { rate = "5/s", per = "userId", match = "/users/{userId}" }')
+    assert caudal("check --no-store --json").json["findings"] == []
+    assert caudal("explain /users/7 --json").json["parameters"] == {"userid": "7"}
+
+
+def test_explain_never_takes_a_segment_for_an_identity(caudal, policy_file):
+    policy_file(f'{POLICY}[limits.own]\nrate = "5/s"\nper = ["client", "team"]\nmatch = "/{{client}}/{{team}}"')
+    assert caudal("explain /acme/red --json").json["parameters"] == {"team": "red"}
+    assert "needs client=" in caudal("explain /acme/red ip=203.0.113.9").err
+
+
 def test_explain_tells_whether_a_caller_would_pass_and_charges_nothing(caudal, app):
     app.admit("evidence", cost=59, client="acme")
     assert (

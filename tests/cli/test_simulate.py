@@ -69,6 +69,7 @@ def test_the_page_has_charts_loads_nothing_and_keeps_ids_as_text(caudal):
         ("simulate access.log --html access.log", 2, "not an earlier report"),
         ("simulate --refusals access.log", 2, "not an earlier report"),
         ("simulate access.log --html nowhere/page.html", 2, "no folder nowhere"),
+        ("simulate access.log --html out --refusals ./out", 2, "the same file"),
         ("simulate access.log ./access.log", 2, "named twice"),
         ("simulate missing.log", 1, "missing.log: No such file"),
         ("simulate caudal.toml", 1, "no line can be replayed"),

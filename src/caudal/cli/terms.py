@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from heapq import nlargest
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -122,8 +123,6 @@ def audit(
     as_json: JsonOption = False,
 ) -> None:
     """Show who changed what, oldest first."""
-    from heapq import nlargest
-
     with live_limiter(policy) as limiter:
         wanted = parse_subject(subject, limiter.policy).items()
         fitting = (change for change in limiter.changes() if wanted <= change.subject.items())

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable
 from functools import cache
 
 from caudal.policy import Policy
-from caudal.policy.model import IP, RateLimit
+from caudal.policy.model import RateLimit
 from caudal.policy.units import SECOND_US
 from caudal.simulate.entry import Entry
 from caudal.simulate.ledger import Ledger
@@ -26,7 +26,6 @@ class Replay:
         self.requests = self.refused = self.now_us = 0
         self.timeline = Timeline()
         self._on_refusal = on_refusal
-        self._never_in_path = {IP, *policy.identities}
         judged = {
             name: Ledger(limit)
             for name, limit in policy.limits.items()
@@ -82,7 +81,7 @@ class Replay:
             return ()
         ledgers = self._ledgers_of(route.names)
         if route.parameters:
-            subject = {k: v for k, v in route.parameters.items() if k not in self._never_in_path} | dict(subject)
+            subject = {**route.parameters, **subject}
         refused_by: tuple[str, ...] = ()
         for ledger in ledgers:
             if not ledger.charge(subject, entry.address, entry.at_us):

@@ -13,6 +13,7 @@ from urllib.parse import unquote
 
 from caudal.http.routes import Route, Routes
 from caudal.policy import Policy
+from caudal.policy.model import IP
 from caudal.policy.patterns import ANY_SEGMENTS, ONE_SEGMENT, Pattern
 
 # Only a path that every server reads alike has a shape: no escapes, empty segments or dot segments.
@@ -23,7 +24,7 @@ _is_plain = re.compile(f"{_PLAIN}+").fullmatch
 
 class RoutesByShape:
     def __init__(self, policy: Policy) -> None:
-        self._find = Routes(policy).find
+        self._routes, self._never_in_path = Routes(policy), {IP, *policy.identities}
         patterns = [pattern for limit in policy.limits.values() for pattern in (*limit.match, *limit.exclude)]
         self._by_names = _shapes(patterns, ())
         self._by_parameters = _shapes(patterns, {at for pattern in patterns for _, at in pattern.parameters})
@@ -41,6 +42,11 @@ class RoutesByShape:
 
     def _find_shape(self, method: str, shape: tuple[str | None, ...]) -> Route:
         return self._find(method, "/" + "/".join(part or ONE_SEGMENT for part in shape if part is not None))
+
+    def _find(self, method: str, path: str, encoded_path: str = "") -> Route:
+        """A caller chooses the path, so it never stands in for an identity."""
+        route = self._routes.find(method, path, encoded_path)
+        return Route(route.names, {k: v for k, v in route.parameters.items() if k not in self._never_in_path})
 
 
 def _shapes(patterns: list[Pattern], kept_whole: Collection[int]) -> re.Pattern[str]:

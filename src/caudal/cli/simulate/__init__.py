@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -49,6 +51,8 @@ def simulate(
 
     loaded, paths = load_policy(policy), paths or [STANDARD_STREAM]
     fields = parse_pairs(field, "--field as DIMENSION=NAME, like client=http_x_client_id")
+    if html and refusals and html.resolve() == refusals.resolve():
+        raise CallError("--html and --refusals name the same file. Give each its own.")
     _check_outputs({html: b"<!doctype html>", refusals: b'{"log":'}, paths)
     with ExitStack() as stack:
         logs, on_progress = _with_progress_bar([stack.enter_context(open_input(path)) for path in paths], stack)
@@ -80,8 +84,6 @@ def _check_outputs(starts: dict[Path | None, bytes], logs: list[Path]) -> None:
 
 
 def _refusal_writer(path: Path, stack: ExitStack) -> Callable[[Refusal], object]:
-    import json
-
     from msgspec.structs import asdict
 
     file = stack.enter_context(path.open("w"))
@@ -91,8 +93,6 @@ def _refusal_writer(path: Path, stack: ExitStack) -> Callable[[Refusal], object]
 def _with_progress_bar(logs: list[Log], stack: ExitStack) -> tuple[list[Log], Callable[[int], object]]:
     if not sys.stderr.isatty():
         return logs, lambda requests: None
-    import os
-
     from rich.console import Console
     from rich.progress import Progress
 
