@@ -1,11 +1,14 @@
 """URLs, logins, TLS, faults, and what `caudal check` is told."""
 
 import asyncio
+import ssl
 import subprocess
 import sys
 import tempfile
+import time
 import traceback
 from datetime import UTC, datetime, timedelta
+from urllib.parse import urlencode
 
 import pytest
 from cryptography import x509
@@ -21,14 +24,17 @@ POLICY = '[limits.standard]\nrate = "5/10y"\nper = "client"'
 
 
 def assert_works(limiter):
-    decisions = [limiter.admit("standard", client="a"), asyncio.run(limiter.admit_async("standard", client="a"))]
-    assert [(each.degraded, each.remaining["standard"]) for each in decisions] == [(False, 4), (False, 3)]
+    """Sync, then async through the thread, then async on the loop."""
+    decisions = [limiter.admit("standard", client="a")]
+    decisions += [asyncio.run(limiter.admit_async("standard", client="a")) for _ in range(2)]
+    assert [each.remaining["standard"] for each in decisions if not each.degraded] == [4, 3, 2]
 
 
 def fault_of(limiter):
     """All that would be printed."""
-    with pytest.raises(StoreFault):
-        asyncio.run(limiter.admit_async("standard", client="a"))
+    for _ in range(2):  # the second finds itself alone
+        with pytest.raises(StoreFault):
+            asyncio.run(limiter.admit_async("standard", client="a"))
     with pytest.raises(StoreFault) as fault:
         limiter.admit("standard", client="a")
     assert not limiter.store.degraded
@@ -64,6 +70,7 @@ def test_urls(url, kind, addresses, tls, db):
         ("redis://:hunter@cache?retry_on_timeout=true", "option"),
         ("redis://:hunter@cache?ssl_cert_reqs=none", "option"),
         ("rediss://:hunter@cache?ssl_ca_certs=missing.pem", "not a file"),
+        (f"rediss://:hunter@cache?ssl_keyfile={sys.executable}", "needs an ssl_certfile"),
         ("rediss://:hunter@cache?ssl_check_hostname=maybe", "true or false"),
         ("redis+sentinel://:hunter@a", "name of the service"),
         ("redis+cluster://:hunter@a/1", "always 0"),
@@ -92,6 +99,12 @@ def test_passwords_users_and_databases(limiter_on, caplog):
     assert caplog.messages == []
 
 
+def test_a_password_that_is_not_wanted_or_a_database_that_is_not_there_is_a_fault(server, limiter_on):
+    assert "refused the login" in fault_of(limiter_on(f"redis://:pw@{server.address}", POLICY))
+    assert "DB index" in fault_of(limiter_on(f"redis://{server.address}/99", POLICY))
+    assert server.client.dbsize() == 0
+
+
 def test_a_server_that_quotes_the_login_back_leaks_no_password(limiter_on):
     password = "hunter2"
     with RedisServer('rename-command AUTH ""') as server:
@@ -103,13 +116,51 @@ def test_a_unix_socket(limiter_on):
         assert_works(limiter_on(f"unix://{short}/redis.sock", POLICY))
 
 
-def test_tls_checks_the_certificate_and_the_name(limiter_on, tmp_path):
+@pytest.fixture
+def tls_server(tmp_path):
+    """The file that is its certificate, key and authority, and its port."""
     pem, port = write_certificate(tmp_path / "localhost.pem"), free_port()
     with RedisServer(f"tls-port {port}", *(f"tls-{kind}-file {pem}" for kind in ("cert", "key", "ca-cert"))):
-        mine = f"ssl_certfile={pem}&ssl_keyfile={pem}"
-        assert_works(limiter_on(f"rediss://localhost:{port}?{mine}&ssl_ca_certs={pem}", POLICY))
-        for url in (f"localhost:{port}?{mine}", f"127.0.0.1:{port}?{mine}&ssl_ca_certs={pem}"):
-            assert "is not trusted" in fault_of(limiter_on(f"rediss://{url}", POLICY))
+        yield pem, port
+
+
+def test_tls_checks_the_certificate_and_the_name(limiter_on, tls_server):
+    pem, port = tls_server
+    mine = f"ssl_certfile={pem}&ssl_keyfile={pem}"
+    assert_works(limiter_on(f"rediss://localhost:{port}?{mine}&ssl_ca_certs={pem}", POLICY))
+    for url in (f"localhost:{port}?{mine}", f"127.0.0.1:{port}?{mine}&ssl_ca_certs={pem}"):
+        assert "is not trusted" in fault_of(limiter_on(f"rediss://{url}", POLICY))
+    for db, unchecked in enumerate([f"ssl_ca_certs={pem}&ssl_check_hostname=false", "ssl_cert_reqs=none"], 1):
+        assert_works(limiter_on(f"rediss://127.0.0.1:{port}/{db}?{mine}&{unchecked}", POLICY))
+
+
+def test_commands_and_replies_of_many_tls_records(limiter_on, tls_server):
+    pem, port = tls_server
+    policy = '[jobs.work]\nrunning = 1\nper = "client"\nphases = [{ name = "run", within = "1h" }]'
+    jobs = limiter_on(f"rediss://localhost:{port}?ssl_certfile={pem}&ssl_ca_certs={pem}", policy).jobs
+    job = asyncio.run(jobs.start_async("work", client="a", data="x" * 60_000))
+    assert asyncio.run(jobs.get_async(job.id)).data == jobs.get(job.id).data == "x" * 60_000
+
+
+@pytest.mark.parametrize("delay_s", [0, 0.1])
+def test_no_client_certificate_is_a_fault_even_if_the_server_hangs_up_before_we_write(
+    limiter_on, tls_server, monkeypatch, delay_s
+):
+    pem, port = tls_server
+    sendall = ssl.SSLSocket.sendall
+    monkeypatch.setattr(ssl.SSLSocket, "sendall", lambda *arguments: time.sleep(delay_s) or sendall(*arguments))
+    assert "refused TLS" in fault_of(limiter_on(f"rediss://localhost:{port}?ssl_ca_certs={pem}", POLICY))
+
+
+@pytest.mark.parametrize("option", ["ssl_ca_certs", "ssl_certfile"])
+def test_a_broken_tls_file_is_a_fault_until_it_is_replaced(limiter_on, tls_server, tmp_path, option):
+    pem, port = tls_server
+    (broken := tmp_path / "broken.pem").write_text("nonsense")
+    query = urlencode({"ssl_ca_certs": pem, "ssl_certfile": pem, option: broken})
+    limiter = limiter_on(f"rediss://localhost:{port}?{query}", POLICY)
+    assert "TLS files" in fault_of(limiter)
+    broken.write_bytes(pem.read_bytes())
+    assert_works(limiter)
 
 
 def write_certificate(path):

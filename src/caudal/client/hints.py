@@ -17,15 +17,16 @@ Header: TypeAlias = Callable[[str], str]
 Reading: TypeAlias = tuple[str, int, float | None, int | None]
 """One limit as a response reports it: name, calls left, seconds to reset, window in seconds.
 
-A concurrency cap never resets, and gives its size as the calls left. A tuple, as every response makes some.
+A concurrency cap never resets, and gives its size as the calls left.
 """
 
 UNNAMED = ""
 MAX_BODY_BYTES = 64 * 1024
 MAX_FIELD_CHARS = 4096
+MAX_USUAL_LIMITS = 8
 
 _NUMBER = re.compile(r"[0-9]{1,30}(\.[0-9]{1,30})?")
-_PLAIN_MEMBER = re.compile(r'"([\w.-]+)";r=(\d{1,15});t=(\d{1,15})', re.ASCII)
+_PLAIN_NAME = re.compile(r"[\w.-]{1,100}", re.ASCII)
 _PREFIXES = ("x-ratelimit-", "ratelimit-", "x-rate-limit-")
 # No delay is 31 years long, so a larger reset is a moment: in seconds, or beyond that in milliseconds.
 _EPOCH_SECONDS = 1e9
@@ -41,9 +42,20 @@ class Refusal(NamedTuple):
 
 def read_limits(header: Header, epoch_s: float) -> list[Reading]:
     field = header("ratelimit")
-    if field and (readings := _from_structured(field, header("ratelimit-policy"))):
+    if 0 < len(field) <= MAX_FIELD_CHARS and (
+        readings := _from_list(field, header("ratelimit-policy")) or _from_dictionary(field)
+    ):
         return readings
     return _from_separate_headers(header, epoch_s)
+
+
+@lru_cache(maxsize=256)
+def usual_field(names: tuple[str, ...]) -> re.Pattern[str] | None:
+    """Matches a `RateLimit` that reports just these limits, none spent. Each has two groups: left and reset."""
+    if not 0 < len(names) <= MAX_USUAL_LIMITS or not all(map(_PLAIN_NAME.fullmatch, names)):
+        return None
+    counts = ";r=([1-9][0-9]{0,14});t=([0-9]{1,15})"
+    return re.compile(", ".join(f'"{re.escape(name)}"{counts}' for name in names))
 
 
 def read_refusal(header: Header, body: bytes, readings: Sequence[Reading], epoch_s: float) -> Refusal:
@@ -78,21 +90,8 @@ def number(value: object) -> float | None:
     return None
 
 
-def _from_structured(field: str, policy_field: str) -> list[Reading]:
-    if len(field) > MAX_FIELD_CHARS or len(policy_field) > MAX_FIELD_CHARS:
-        return []
-    windows, caps = _policies(policy_field)
-    readings: list[Reading] = []
-    # The usual spelling skips the general parser, which alone costs 5% of a fast request.
-    for member in field.split(", "):
-        if not (plain := _PLAIN_MEMBER.fullmatch(member)):
-            return _from_list(field, windows, caps) or _from_dictionary(field)
-        name, left, reset_s = plain.groups()
-        readings.append((name, int(left), int(reset_s), windows.get(name)))
-    return readings
-
-
-def _from_list(field: str, windows: Mapping[str, int], caps: Mapping[str, int]) -> list[Reading]:
+def _from_list(field: str, policy_field: str) -> list[Reading]:
+    windows, caps = _policies(policy_field if len(policy_field) <= MAX_FIELD_CHARS else "")
     readings: list[Reading] = []
     for name, parameters in _members(field):
         # Later drafts rename r to a, and t to w.
@@ -179,8 +178,11 @@ def _until(moment: float | None, header: Header, epoch_s: float) -> float | None
 
 def _moment(text: str) -> float | None:
     """Epoch seconds from an HTTP or ISO 8601 date."""
-    if not 16 <= len(text) <= 64:
-        return None
+    return _parse_date(text) if 16 <= len(text) <= 64 else None
+
+
+@lru_cache(maxsize=64)  # `Date` changes once a second, and a reset once a window.
+def _parse_date(text: str) -> float | None:
     try:
         moment = datetime.fromisoformat(text) if text[4] == "-" else parsedate_to_datetime(text)
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

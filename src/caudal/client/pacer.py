@@ -5,7 +5,7 @@ from threading import Lock
 from typing import NamedTuple, TypeAlias
 
 from .call import Origin
-from .hints import Reading, Refusal
+from .hints import Header, Reading, Refusal
 from .quota import Quota
 from .routes import Route, Site
 
@@ -29,6 +29,9 @@ class Pacer:
         self._lock = Lock()
         self._sites: dict[Origin, Site] = {}
 
+    def __reduce__(self) -> tuple[type["Pacer"], tuple[()]]:
+        return Pacer, ()  # Another process has its own clock and its own calls in flight.
+
     def admit(
         self, origin: Origin, method: str, path: str, now: float, resendable: bool, patience_s: float
     ) -> Ticket | Pause:
@@ -36,20 +39,42 @@ class Pacer:
         with self._lock:
             site = self._sites.get(origin) or self._add(origin)
             route = site.route(method, path)
-            pause = _pause(route, now, resendable)
+            quotas = route.quotas
+            pause = Pause(route.next_at - now, (), contended=True) if now < route.next_at else None
+            for quota in quotas:
+                if quota.in_flight >= quota.left:
+                    seconds = quota.closed_for(now, resendable)
+                    if seconds is not None and (pause is None or seconds > pause.seconds):
+                        pause = Pause(seconds, (quota.name,) if quota.name else (), contended=not seconds)
             if pause and pause.seconds < patience_s:
                 return pause
-            for quota in route.quotas:
+            for quota in quotas:
                 quota.in_flight += 1
                 quota.sent_at = now
-            route.next_at = now + route.gap_s
-            return site, route, route.quotas, now
+            if route.gap_s:  # With no gap, a thread that read the clock earlier must not find itself early.
+                route.next_at = now + route.gap_s
+            return site, route, quotas, now
 
     def abandon(self, ticket: Ticket) -> None:
         """The call ended with no answer."""
         with self._lock:
             for quota in ticket[2]:
                 quota.in_flight -= 1
+
+    def record_usual(self, ticket: Ticket, header: Header, now: float) -> bool:
+        """A short cut for a success that is worded like the route's last. If False, `record` it in full."""
+        _, route, counted, sent_at = ticket
+        with self._lock:
+            if counted is not route.quotas or route.gap_s or not route.usual:
+                return False
+            if not (numbers := route.usual.fullmatch(header("ratelimit"))):
+                return False
+            group = 1
+            for quota in counted:
+                quota.in_flight -= 1
+                quota.read(int(numbers[group]), int(numbers[group + 1]), sent_at, now)
+                group += 2
+            return True
 
     def record(
         self,
@@ -88,19 +113,10 @@ class Pacer:
                 route.hold.close(refusal.wait_s, now)
             if sent_at <= route.hold.read_at:  # Only a call sent since the hold began can lift it.
                 quotas.append(route.hold)
-            route.quotas = quotas
+            route.charge_to(quotas)
 
     def _add(self, origin: Origin) -> Site:
         if len(self._sites) >= MAX_ORIGINS:
             del self._sites[next(iter(self._sites))]
         site = self._sites[origin] = Site()
         return site
-
-
-def _pause(route: Route, now: float, resendable: bool) -> Pause | None:
-    pause = Pause(route.next_at - now, (), contended=True) if now < route.next_at else None
-    for quota in route.quotas:
-        seconds = quota.closed_for(now, resendable)
-        if seconds is not None and (pause is None or seconds > pause.seconds):
-            pause = Pause(seconds, (quota.name,) if quota.name else (), contended=not seconds)
-    return pause

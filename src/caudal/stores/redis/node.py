@@ -6,9 +6,11 @@ connections and not its clients, which retry.
 
 from __future__ import annotations
 
+import asyncio
+import re
 import ssl
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -30,7 +32,23 @@ _FOR_THE_CALLER = (
 )
 _OUTAGE_CODES = frozenset({"BUSY", "CLUSTERDOWN", "MASTERDOWN", "MISCONF", "NOREPLICAS", "READONLY"})
 _JUST_USED_S = 0.001  # too short a rest for a server to have hung up as idle
+_ALWAYS_FITS_BYTES = 4096  # in the buffer of a socket that has had all its replies
 _LOGIN_ERRORS = (exceptions.AuthenticationError, exceptions.AuthenticationWrongNumberOfArgsError)
+_BAD_FILE = re.compile("PEM|X509")  # in OpenSSL's words
+_pack: Any = pack_command  # its stub allows a command only one word
+
+
+class _TlsConnection(SSLConnection):
+    def send_packed_command(self, command: Iterable[bytes], check_health: bool = False) -> None:
+        """A server that turns our certificate down says so and hangs up. redis-py would not read why."""
+        if not self._sock:
+            self.connect()  # type: ignore[no-untyped-call]
+        tls: Any = self._sock
+        try:
+            tls.sendall(b"".join(command))
+        except (ConnectionError, ssl.SSLError):
+            tls.recv(1)
+            raise
 
 
 class Node(PerProcess):
@@ -38,9 +56,10 @@ class Node(PerProcess):
         self.address = address
         self.name = f"Redis at {show(address)}"
         self.outage: str | None = None  # why it is down; set here, and cleared by whoever sees it recover
+        self._timeout_s = timeout_s
         host, port = address
         self._connection_class: Any = (
-            (SSLConnection if tls else Connection) if port else UnixDomainSocketConnection
+            (_TlsConnection if tls else Connection) if port else UnixDomainSocketConnection
         )
         self._options = {
             **options,
@@ -66,6 +85,24 @@ class Node(PerProcess):
                 replies[index] = reply
         return replies
 
+    async def send_on_loop(self, command: Command) -> Any:
+        """One reply, or None if sending it could block: that takes an open connection with room in its buffer."""
+        packed = _pack(command)
+        if len(packed) > _ALWAYS_FITS_BYTES or not (connection := self._idle_connection()):
+            return None
+        try:
+            connection.send_packed_command([packed], check_health=False)
+            reply = await _read_on_loop(connection, self._timeout_s)
+        except exceptions.ResponseError as error:
+            reply = self._translate(error)
+        except BaseException as error:
+            connection.disconnect()  # or its next user would get this reply
+            if isinstance(error, exceptions.RedisError | OSError):
+                return self._translate(error)
+            raise
+        self._idle.append((connection, time.monotonic()))
+        return reply
+
     def ask(self, *command: bytes | str | int) -> Any:
         """One reply. Raises StoreUnavailable or StoreFault."""
         return self.checked(self.send([command])[0])
@@ -87,25 +124,24 @@ class Node(PerProcess):
             return self._exchange([each for command in commands for each in ((b"ASKING",), command)], False)[1::2]
         replies: list[Any] = []
         try:
-            connection = self._connection()
-            packed = b"".join(map(pack_command, commands))  # type: ignore[arg-type]  # its stub allows one word
-            connection.send_packed_command([packed], check_health=False)
+            connection = self._idle_connection() or self._connection_class(**self._options)
+            connection.send_packed_command([b"".join(map(_pack, commands))], check_health=False)
             for _ in commands:
                 try:
                     replies.append(connection.read_response())
                 except exceptions.ResponseError as error:
-                    replies.append(error if isinstance(error, _FOR_THE_CALLER) else self._translate(error))
+                    replies.append(self._translate(error))
         except (exceptions.RedisError, OSError) as error:
             return replies + [self._translate(error)] * (len(commands) - len(replies))
         self._idle.append((connection, time.monotonic()))
         return replies
 
-    def _connection(self) -> Any:
+    def _idle_connection(self) -> Any:
         while True:
             try:
                 connection, used_at = self._idle.pop()
             except IndexError:
-                return self._connection_class(**self._options)
+                return None
             # If the server has hung up, now is the last moment at which we know that nothing was charged.
             try:
                 if time.monotonic() - used_at < _JUST_USED_S or not connection.can_read():
@@ -115,13 +151,18 @@ class Node(PerProcess):
             connection.disconnect()
 
     def _translate(self, error: Exception) -> Exception:
+        if isinstance(error, _FOR_THE_CALLER):
+            return error
         if isinstance(error, _LOGIN_ERRORS):
             return StoreFault(f"{self.name} refused the login. Check the user and password in the store's URL.")
         reason = str(error).partition(", with args beginning")[0].rstrip(". ")  # which would quote an AUTH
-        if isinstance(error.__cause__, ssl.SSLCertVerificationError):
+        cause = error.__cause__ or error
+        if isinstance(cause, ssl.SSLCertVerificationError):
             return StoreFault(f"{self.name} is not trusted: {reason}. Add ?ssl_ca_certs=FILE to the store's URL.")
-        if isinstance(error.__cause__, ssl.SSLError) and "ALERT" in reason:
+        if isinstance(cause, ssl.SSLError) and "ALERT" in reason:
             return StoreFault(f"{self.name} refused TLS: {reason}. Check ssl_certfile in the store's URL.")
+        if isinstance(cause, ssl.SSLError) and _BAD_FILE.search(reason):
+            return StoreFault(f"The TLS files in the store's URL cannot be used: {reason}. Give them as PEM.")
         unreachable = isinstance(error, exceptions.ConnectionError | exceptions.TimeoutError | OSError)
         crowded = reason.startswith("max number of clients")  # redis-py has no class for a Cluster's wording
         if unreachable or crowded or getattr(error, "status_code", None) in _OUTAGE_CODES:
@@ -133,3 +174,25 @@ class Node(PerProcess):
 
     def in_a_cluster(self) -> StoreFault:
         return StoreFault(f'{self.name} is part of a Cluster. Start the store\'s URL with "redis+cluster://".')
+
+
+async def _read_on_loop(connection: Any, timeout_s: float) -> Any:
+    loop, descriptor = asyncio.get_running_loop(), connection._sock.fileno()
+    while True:
+        woken: asyncio.Future[bool] = loop.create_future()
+        timer = loop.call_later(timeout_s, _wake, woken, False)
+        loop.add_reader(descriptor, _wake, woken, True)
+        try:
+            # A last look, so that a stalled loop cannot pass for a stalled Redis.
+            if not (await woken or connection.can_read()):
+                raise TimeoutError("timed out")
+        finally:
+            timer.cancel()
+            loop.remove_reader(descriptor)
+        with suppress(exceptions.TimeoutError):  # only a part has come
+            return connection.read_response(timeout=0, disconnect_on_error=False)
+
+
+def _wake(future: asyncio.Future[bool], value: bool) -> None:
+    if not future.done():
+        future.set_result(value)

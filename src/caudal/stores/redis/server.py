@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from redis.exceptions import AskError
+from redis.exceptions import AskError, RedisError
 
 from caudal.engine.steps import Batch
 from caudal.errors import CaudalError, StoreFault, StoreUnavailable
@@ -49,6 +49,16 @@ class Server:
         for index, reply in enumerate(replies):
             applied += results(node.in_a_cluster() if isinstance(reply, AskError) else reply, calls[index])
         return applied
+
+    async def apply_on_loop(self, batch: Batch) -> Result | None:
+        """None if it needs more than one trip that cannot block. Nothing has run then."""
+        if self.degraded or not self._primaries:
+            return None
+        (node,) = self.primaries()
+        reply = await node.send_on_loop(self._script.command((batch,), False))
+        if outage := node.outage:
+            self._went_down(outage)
+        return None if reply is None or isinstance(reply, RedisError) else results(reply, (batch,))[0]
 
     def primaries(self, afresh: bool = False) -> list[Node]:
         if self.degraded or self.always_watched:

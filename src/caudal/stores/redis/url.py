@@ -98,9 +98,11 @@ def _tls_options(query: dict[str, str]) -> dict[str, Any]:
     for name, path in options.items():
         if not Path(path).is_file():
             raise ValueError(f"has an {name} that is not a file.")
+    if "ssl_keyfile" in options and "ssl_certfile" not in options:
+        raise ValueError("has an ssl_keyfile, which needs an ssl_certfile.")
     for name, choices in _TLS_CHOICES.items():
         if name in query:
             if (choice := query.pop(name).lower()) not in choices:
                 raise ValueError(f"needs {name} to be {' or '.join(choices)}.")
             options[name] = choices[choice]
-    return options
+    return options | {"ssl_password": ""}  # with none, OpenSSL would prompt for one
