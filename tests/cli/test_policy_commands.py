@@ -143,7 +143,7 @@ def test_explain_tells_whether_a_caller_would_pass_and_charges_nothing(caudal, a
 
 
 @pytest.mark.parametrize(
-    "name", [*(info.name for info in commands.registered_commands), "jobs list", "jobs cancel"]
+    "name", [*(name for name in commands.commands if name != "jobs"), "jobs list", "jobs cancel"]
 )
 def test_every_command_has_help_and_takes_a_policy(caudal, name):
     result = caudal(f"{name} --help")
@@ -156,5 +156,5 @@ def test_the_module_runs_and_starts_without_the_heavy_libraries():
     run = subprocess.run(command, capture_output=True, text=True, check=True)
     assert run.stdout == f"caudal {version('caudal')}\n"
     loaded = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
-    assert "typer" in loaded
+    assert "click" in loaded
     assert not loaded & {"rich", "lmdb", "msgspec", "jwt", "redis", "uvicorn", "asyncio"}

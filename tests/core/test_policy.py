@@ -134,7 +134,7 @@ def test_importing_caudal_loads_no_framework_redis_or_cli_library():
     code = "import sys; from caudal import Limiter, asgi, wsgi; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "lmdb" in loaded
-    assert not loaded & {"redis", "typer", "rich", "starlette", "flask", "django", "uvicorn", "jwt"}
+    assert not loaded & {"redis", "click", "rich", "starlette", "flask", "django", "uvicorn", "jwt"}
 
 
 @pytest.mark.parametrize("value", ["true", '["redis://:hunter2@localhost"]'])

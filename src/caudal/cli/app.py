@@ -2,46 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Annotated
-
-import typer
+import click
 
 from caudal.cli import exits, jobs, policy, serve, simulate, terms, transfer, usage
 
-app = typer.Typer(
+
+class _InOrder(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@click.group(
+    cls=_InOrder,
+    commands=[
+        *(policy.init, policy.check, policy.explain, simulate.simulate, serve.serve),
+        *(usage.usage, terms.grant, terms.revoke, terms.plan, terms.reset, terms.ban, terms.unban, jobs.jobs),
+        *(terms.audit, transfer.export, transfer.import_),
+    ],
     epilog=exits.HELP,
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,  # they can show local variables, and so secrets
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 115},
 )
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version
-
-        print(f"caudal {version('caudal')}")
-        raise typer.Exit
-
-
-@app.callback()
-def caudal(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
+@click.version_option(package_name="caudal", message="caudal %(version)s")
+def app() -> None:
     """Keep one API customer from hurting the others. Start with `caudal init`."""
 
 
-_PANELS: dict[str, tuple[Callable[..., None], ...]] = {
-    "The policy": (policy.init, policy.check, policy.explain, simulate.simulate),
-    "Serving": (serve.serve,),
-    "Callers": (usage.usage, terms.grant, terms.revoke, terms.plan, terms.reset, terms.ban, terms.unban),
-    "Records": (terms.audit, transfer.export, transfer.import_),
-}
-for panel, commands in _PANELS.items():
-    for command in commands:
-        app.command(command.__name__.rstrip("_"), rich_help_panel=panel)(command)
-app.add_typer(jobs.app, name="jobs", rich_help_panel="Callers")
+for command in app.commands.values():
+    command.short_help = (command.help or "").partition("\n")[0]  # click would cut it short

@@ -2,51 +2,55 @@
 
 from __future__ import annotations
 
-from enum import StrEnum
 from heapq import nlargest
-from typing import TYPE_CHECKING, Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-import typer
-from typer.core import TyperGroup
+import click
 
-from caudal.cli.options import JsonOption, PolicyOption, SubjectArgument, live_limiter, parse_subject
+from caudal.cli.options import (
+    count_option,
+    json_option,
+    live_limiter,
+    parse_subject,
+    policy_option,
+    subject_argument,
+)
 from caudal.cli.output import print_json, print_table, say, show_subject, show_time
 
 if TYPE_CHECKING:
-    from caudal.engine.jobs import Job
+    from caudal.engine.jobs import Job, JobState
 
 
-class State(StrEnum):
-    RUNNING = "running"
-    FINISHED = "finished"
-    CANCELLED = "cancelled"
-    EXPIRED = "expired"
-
-
-class _ListByDefault(TyperGroup):
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+class _ListByDefault(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         named = args and args[0] in (*self.commands, *ctx.help_option_names)
         return super().parse_args(ctx, args if named else ["list", *args])
 
 
-app = typer.Typer(cls=_ListByDefault, help="List jobs, or cancel them. With no command, it lists.")
+@click.group(cls=_ListByDefault)
+def jobs() -> None:
+    """List jobs, or cancel them. With no command, it lists."""
 
 
-@app.command("list")
+@jobs.command("list")
+@subject_argument
+@click.option("--kind", metavar="NAME", help="Only this kind of job.")
+@click.option(
+    "--state", type=click.Choice(["running", "finished", "cancelled", "expired"]), help="Only jobs in this state."
+)
+@count_option("--last", 100, "How many jobs to show.")
+@policy_option
+@json_option
 def list_(
-    subject: SubjectArgument = None,
-    kind: Annotated[str | None, typer.Option(metavar="NAME", help="Only this kind of job.")] = None,
-    state: Annotated[State | None, typer.Option(help="Only jobs in this state.")] = None,
-    last: Annotated[int, typer.Option(min=1, metavar="N", help="How many jobs to show.")] = 100,
-    policy: PolicyOption = None,
-    as_json: JsonOption = False,
+    subject: tuple[str, ...], kind: str | None, state: JobState | None, last: int, policy: Path, as_json: bool
 ) -> None:
     """List jobs, newest first.
 
     Example: caudal jobs workspace=acme --state running
     """
     with live_limiter(policy) as limiter:
-        fitting = limiter.jobs.list(kind, state.value if state else None, **parse_subject(subject, limiter.policy))
+        fitting = limiter.jobs.list(kind, state, **parse_subject(subject, limiter.policy))
         # One more than is shown tells whether there are more.
         newest = nlargest(last + 1, fitting, key=lambda job: job.started_at)
     jobs, more = newest[:last], len(newest) > last
@@ -60,12 +64,11 @@ def list_(
         say("There are no such jobs.")
 
 
-@app.command()
-def cancel(
-    ids: Annotated[list[str], typer.Argument(metavar="ID...", help="As `caudal jobs` shows them.")],
-    policy: PolicyOption = None,
-    as_json: JsonOption = False,
-) -> None:
+@jobs.command
+@click.argument("ids", nargs=-1, required=True, metavar="ID...")
+@policy_option
+@json_option
+def cancel(ids: tuple[str, ...], policy: Path, as_json: bool) -> None:
     """End jobs and free their slots. A job that has ended stays as it is."""
     from caudal.limiter.programs import run
     from caudal.limiter.records import note_cancellation

@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from io import BufferedReader
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, cast
+from typing import TYPE_CHECKING, Any, cast
 
-import typer
+import click
 
 from caudal.errors import CallError, StoreFault
 
@@ -22,32 +22,33 @@ if TYPE_CHECKING:
     from caudal.policy import Policy
 
 STANDARD_STREAM = Path("-")
+FILE = click.Path(path_type=Path, readable=False)  # it is checked when it is opened
 
-PolicyOption = Annotated[
-    Path | None,
-    typer.Option(
-        "--policy", envvar="CAUDAL_POLICY", metavar="FILE", help="The policy.", show_default="caudal.toml"
-    ),
-]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, for a program to read.")]
-SubjectArgument = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="DIMENSION=VALUE...", help="Who, like client=acme or ip=203.0.113.9."),
-]
-
-
-def policy_path(policy: Path | None) -> Path:
-    return policy or Path("caudal.toml")
+policy_option = click.option(
+    "--policy",
+    type=FILE,
+    metavar="FILE",
+    default="caudal.toml",
+    envvar="CAUDAL_POLICY",
+    show_envvar=True,
+    help="The policy.",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for a program to read.")
+subject_argument = click.argument("subject", nargs=-1, metavar="DIMENSION=VALUE...")
 
 
-def load_policy(policy: Path | None) -> Policy:
+def count_option(name: str, default: int, meaning: str) -> Callable[[Any], Any]:
+    return click.option(name, type=click.IntRange(min=1), metavar="N", default=default, help=meaning)
+
+
+def load_policy(policy: Path) -> Policy:
     from caudal.policy import Policy
 
-    return Policy.load(policy_path(policy))
+    return Policy.load(policy)
 
 
 @contextmanager
-def live_limiter(policy: Path | None) -> Iterator[Limiter]:
+def live_limiter(policy: Path) -> Iterator[Limiter]:
     """A limiter on the store that the application uses. The audit trail credits its changes to this user."""
     from caudal.limiter import Limiter
     from caudal.limiter.opening import MEMORY, locate
@@ -75,7 +76,7 @@ def open_input(path: Path) -> Iterator[tuple[str, BufferedReader]]:
         yield "standard input", cast(BufferedReader, sys.stdin.buffer)
 
 
-def parse_subject(words: Sequence[str] | None, policy: Policy) -> dict[str, str]:
+def parse_subject(words: Sequence[str], policy: Policy) -> dict[str, str]:
     """The subject as it is counted and shown: an API key becomes its digest."""
     from caudal.engine.subjects import Subjects
 
@@ -83,9 +84,9 @@ def parse_subject(words: Sequence[str] | None, policy: Policy) -> dict[str, str]
     return Subjects(policy).canonical(pairs)
 
 
-def parse_pairs(words: Sequence[str] | None, form: str) -> dict[str, str]:
+def parse_pairs(words: Sequence[str], form: str) -> dict[str, str]:
     pairs: dict[str, str] = {}
-    for word in words or ():
+    for word in words:
         name, _, value = word.partition("=")
         if not name or not value.strip("="):
             raise CallError(f"Write {form}.")

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-import typer
+import click
 
 from caudal.cli.exits import Exit
-from caudal.cli.options import JsonOption, PolicyOption, live_limiter, load_policy, parse_subject, policy_path
+from caudal.cli.options import json_option, live_limiter, load_policy, parse_subject, policy_option
 from caudal.cli.output import counted, print_json, say, show_subject
 from caudal.errors import CallError, CaudalError, StoreFault, StoreUnavailable
 
@@ -20,24 +21,25 @@ if TYPE_CHECKING:
     from caudal.stores import Finding
 
 
-def init(policy: PolicyOption = None) -> None:
+@click.command
+@policy_option
+def init(policy: Path) -> None:
     """Write a first policy. It never overwrites one."""
     from importlib.resources import files
 
-    path = policy_path(policy)
     try:
-        with path.open("xb") as file:
+        with policy.open("xb") as file:
             file.write((files("caudal.cli") / "starter.toml").read_bytes())
     except FileExistsError:
-        raise CaudalError(f"{path} exists, and is left as it is. Name a new file with --policy.") from None
-    say(f"Wrote {path}: 600 requests a minute for each address. Edit it, then run `caudal check`.")
+        raise CaudalError(f"{policy} exists, and is left as it is. Name a new file with --policy.") from None
+    say(f"Wrote {policy}: 600 requests a minute for each address. Edit it, then run `caudal check`.")
 
 
-def check(
-    ask_store: Annotated[bool, typer.Option("--store/--no-store", help="Check the live store too.")] = True,
-    policy: PolicyOption = None,
-    as_json: JsonOption = False,
-) -> None:
+@click.command
+@click.option("--store/--no-store", "ask_store", default=True, help="Check the live store too.")
+@policy_option
+@json_option
+def check(ask_store: bool, policy: Path, as_json: bool) -> None:
     """Check the policy, what middleware could not enforce of it, and the store."""
     from caudal.cli.rules import describe_rule, print_rules
     from caudal.stores import Finding
@@ -57,17 +59,14 @@ def check(
         for finding in findings:
             say(f"{finding.level}: {finding.message}")
     if not fit:
-        raise typer.Exit(Exit.STORE)
+        raise SystemExit(Exit.STORE)
 
 
-def explain(
-    words: Annotated[
-        list[str],
-        typer.Argument(metavar="METHOD PATH DIMENSION=VALUE...", help="A request, and perhaps who makes it."),
-    ],
-    policy: PolicyOption = None,
-    as_json: JsonOption = False,
-) -> None:
+@click.command
+@click.argument("words", nargs=-1, required=True, metavar="METHOD PATH [DIMENSION=VALUE...]")
+@policy_option
+@json_option
+def explain(words: tuple[str, ...], policy: Path, as_json: bool) -> None:
     """Show the limits that a request is charged, and for one caller whether it would pass now.
 
     It charges nothing. Example: caudal explain GET /api/v1/evidence/7 client=acme

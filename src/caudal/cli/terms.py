@@ -5,18 +5,20 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from heapq import nlargest
-from typing import TYPE_CHECKING, Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-import typer
+import click
 
 from caudal.cli.options import (
-    JsonOption,
-    PolicyOption,
-    SubjectArgument,
+    count_option,
+    json_option,
     live_limiter,
     parse_name,
     parse_pairs,
     parse_subject,
+    policy_option,
+    subject_argument,
 )
 from caudal.cli.output import counted, print_json, print_table, say, show_subject, show_time
 from caudal.errors import CallError
@@ -24,34 +26,30 @@ from caudal.errors import CallError
 if TYPE_CHECKING:
     from caudal.limiter.records import Change
 
-LimitArgument = Annotated[str, typer.Argument(metavar="LIMIT", help="A limit or kind of job in the policy.")]
-ForOption = Annotated[
-    str | None, typer.Option("--for", metavar="DURATION", help="Like 90m or 7d.", show_default="no end")
-]
+_for_option = click.option("--for", "duration", metavar="DURATION", help="Like 90m or 7d.", show_default="no end")
 
 _CEILING = re.compile(r"[0-9]{1,20}|[0-9]{1,3}([,_][0-9]{3}){1,6}")
 
 
+@click.command
+@click.argument("limit")
+@click.argument("words", nargs=-1, metavar="CEILING DIMENSION=VALUE...")
+@_for_option
+@click.option(
+    "--within", multiple=True, metavar="PHASE=DURATION", help="A job's deadline, like upload=12h. Repeatable."
+)
+@policy_option
+@json_option
 def grant(
-    limit: LimitArgument,
-    words: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="CEILING DIMENSION=VALUE...", help="The new ceiling, then who gets it."),
-    ] = None,
-    duration: ForOption = None,
-    within: Annotated[
-        list[str] | None,
-        typer.Option(metavar="PHASE=DURATION", help="A job's deadline, like upload=12h. Repeat for each phase."),
-    ] = None,
-    policy: PolicyOption = None,
-    as_json: JsonOption = False,
+    limit: str, words: tuple[str, ...], duration: str | None, within: tuple[str, ...], policy: Path, as_json: bool
 ) -> None:
     """Give one caller its own ceiling, from its very next request.
 
     The usage so far is kept. Example: caudal grant standard 900 client=acme --for 7d
     """
-    words = list(words or ())
-    ceiling = int(words.pop(0).replace(",", "")) if words and _CEILING.fullmatch(words[0]) else None
+    ceiling = None
+    if words and _CEILING.fullmatch(words[0]):
+        ceiling, words = int(words[0].replace(",", "")), words[1:]
     deadlines = parse_pairs(within, "--within as PHASE=DURATION, like upload=12h")
     if ceiling is None and not deadlines:
         raise CallError(
@@ -63,22 +61,23 @@ def grant(
         _report(limiter.grant(name, ceiling, duration=duration, within=deadlines, **subject), as_json)
 
 
-def revoke(
-    limit: LimitArgument, subject: SubjectArgument = None, policy: PolicyOption = None, as_json: JsonOption = False
-) -> None:
+@click.command
+@click.argument("limit")
+@subject_argument
+@policy_option
+@json_option
+def revoke(limit: str, subject: tuple[str, ...], policy: Path, as_json: bool) -> None:
     """End a grant, so that the caller's plan or the default holds again."""
     with live_limiter(policy) as limiter:
         _report(limiter.revoke(parse_name(limit, "limit"), **parse_subject(subject, limiter.policy)), as_json)
 
 
-def plan(
-    words: Annotated[
-        list[str], typer.Argument(metavar="PLAN DIMENSION=VALUE...", help="A plan in the policy, then who.")
-    ],
-    clear: Annotated[bool, typer.Option("--clear", help="Name no plan, and go back to the defaults.")] = False,
-    policy: PolicyOption = None,
-    as_json: JsonOption = False,
-) -> None:
+@click.command
+@click.argument("words", nargs=-1, required=True, metavar="PLAN DIMENSION=VALUE...")
+@click.option("--clear", is_flag=True, help="Name no plan, and go back to the defaults.")
+@policy_option
+@json_option
+def plan(words: tuple[str, ...], clear: bool, policy: Path, as_json: bool) -> None:
     """Put a caller on a plan, and report any grant that overrides it.
 
     Examples: caudal plan enterprise client=acme, and caudal plan --clear client=acme
@@ -88,20 +87,23 @@ def plan(
         _report(limiter.set_plan(name, **parse_subject(subject, limiter.policy)), as_json)
 
 
-def reset(
-    limit: LimitArgument, subject: SubjectArgument = None, policy: PolicyOption = None, as_json: JsonOption = False
-) -> None:
+@click.command
+@click.argument("limit")
+@subject_argument
+@policy_option
+@json_option
+def reset(limit: str, subject: tuple[str, ...], policy: Path, as_json: bool) -> None:
     """Forget a caller's usage of a rate limit, and its penalties."""
     with live_limiter(policy) as limiter:
         _report(limiter.reset(parse_name(limit, "limit"), **parse_subject(subject, limiter.policy)), as_json)
 
 
-def ban(
-    subject: SubjectArgument = None,
-    duration: ForOption = None,
-    policy: PolicyOption = None,
-    as_json: JsonOption = False,
-) -> None:
+@click.command
+@subject_argument
+@_for_option
+@policy_option
+@json_option
+def ban(subject: tuple[str, ...], duration: str | None, policy: Path, as_json: bool) -> None:
     """Refuse every limited call of a caller.
 
     Example: caudal ban ip=203.0.113.9 --for 1h
@@ -110,18 +112,22 @@ def ban(
         _report(limiter.ban(duration=duration, **parse_subject(subject, limiter.policy)), as_json)
 
 
-def unban(subject: SubjectArgument = None, policy: PolicyOption = None, as_json: JsonOption = False) -> None:
+@click.command
+@subject_argument
+@policy_option
+@json_option
+def unban(subject: tuple[str, ...], policy: Path, as_json: bool) -> None:
     """End a ban."""
     with live_limiter(policy) as limiter:
         _report(limiter.unban(**parse_subject(subject, limiter.policy)), as_json)
 
 
-def audit(
-    subject: SubjectArgument = None,
-    last: Annotated[int, typer.Option(min=1, metavar="N", help="How many changes to show.")] = 50,
-    policy: PolicyOption = None,
-    as_json: JsonOption = False,
-) -> None:
+@click.command
+@subject_argument
+@count_option("--last", 50, "How many changes to show.")
+@policy_option
+@json_option
+def audit(subject: tuple[str, ...], last: int, policy: Path, as_json: bool) -> None:
     """Show who changed what, oldest first."""
     with live_limiter(policy) as limiter:
         wanted = parse_subject(subject, limiter.policy).items()

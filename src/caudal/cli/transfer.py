@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Annotated
+from typing import IO, TYPE_CHECKING
 
-import typer
+import click
 
-from caudal.cli.options import STANDARD_STREAM, JsonOption, PolicyOption, live_limiter, open_input
+from caudal.cli.options import FILE, STANDARD_STREAM, json_option, live_limiter, open_input, policy_option
 from caudal.cli.output import counted, print_json, say
 
 if TYPE_CHECKING:
@@ -27,16 +27,14 @@ _NOUNS = {
 }
 
 
-def export(
-    file: Annotated[
-        Path, typer.Argument(metavar="FILE", help="A new file.", show_default="standard output")
-    ] = STANDARD_STREAM,
-    policy: PolicyOption = None,
-    as_json: JsonOption = False,
-) -> None:
+@click.command
+@click.argument("file", type=FILE, default="-")
+@policy_option
+@json_option
+def export(file: Path, policy: Path, as_json: bool) -> None:
     """Write out grants, plans, bans, jobs, the audit trail and long quotas.
 
-    For a backup, or for the move to another store.
+    For a backup, or for the move to another store. It writes to a new FILE, or else to standard output.
     """
     from caudal.limiter.transfer import export_to
 
@@ -52,17 +50,15 @@ def export(
         say(f"Exported {_moved(summary)} to {file}.")
 
 
-def import_(
-    file: Annotated[
-        Path, typer.Argument(metavar="FILE", help="What export wrote.", show_default="standard input")
-    ] = STANDARD_STREAM,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Let the file's grants, plans, bans and usage replace the store's.")
-    ] = False,
-    policy: PolicyOption = None,
-    as_json: JsonOption = False,
-) -> None:
-    """Read an export into the store.
+@click.command("import")
+@click.argument("file", type=FILE, default="-")
+@click.option(
+    "--overwrite", is_flag=True, help="Let the file's grants, plans, bans and usage replace the store's."
+)
+@policy_option
+@json_option
+def import_(file: Path, overwrite: bool, policy: Path, as_json: bool) -> None:
+    """Read an export into the store, from FILE or standard input.
 
     A damaged file changes nothing, and importing twice is harmless.
     Example: caudal export | CAUDAL_STORE=redis://localhost:6379/0 caudal import

@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
-from caudal.cli.options import JsonOption, PolicyOption, SubjectArgument, live_limiter, parse_subject
+from caudal.cli.options import (
+    count_option,
+    json_option,
+    live_limiter,
+    parse_subject,
+    policy_option,
+    subject_argument,
+)
 from caudal.cli.output import print_json, print_table, say, show_subject, show_wait
 
 if TYPE_CHECKING:
     from caudal.limiter import Limiter
 
 
-def usage(
-    subject: SubjectArgument = None,
-    top: Annotated[int, typer.Option(min=1, metavar="N", help="How many heavy callers to list.")] = 20,
-    policy: PolicyOption = None,
-    as_json: JsonOption = False,
-) -> None:
+@click.command
+@subject_argument
+@count_option("--top", 20, "How many heavy callers to list.")
+@policy_option
+@json_option
+def usage(subject: tuple[str, ...], top: int, policy: Path, as_json: bool) -> None:
     """Show what one caller has used, or with no subject, who is nearest a ceiling.
 
     A caller with no valid credential goes by its address: caudal usage client@ip=203.0.113.9

@@ -9,11 +9,20 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from io import BufferedReader
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
-import typer
+import click
 
-from caudal.cli.options import STANDARD_STREAM, JsonOption, PolicyOption, load_policy, open_input, parse_pairs
+from caudal.cli.options import (
+    FILE,
+    STANDARD_STREAM,
+    count_option,
+    json_option,
+    load_policy,
+    open_input,
+    parse_pairs,
+    policy_option,
+)
 from caudal.cli.output import print_json, print_table, say
 from caudal.errors import CallError
 
@@ -22,34 +31,36 @@ if TYPE_CHECKING:
     from caudal.simulate.report import Refusal, Report
 
 
+@click.command
+@click.argument("paths", nargs=-1, type=FILE, metavar="[LOG...]")
+@click.option(
+    "--field",
+    multiple=True,
+    metavar="DIMENSION=NAME",
+    help="The field that names a caller: a JSON key, user for the logged user, or ip for the address.",
+)
+@count_option("--top", 10, "How many refused callers to list a limit.")
+@click.option("--html", type=FILE, metavar="FILE", help="Write one page with charts.")
+@click.option("--refusals", type=FILE, metavar="FILE", help="Write a JSON line for each refused request.")
+@policy_option
+@json_option
 def simulate(
-    paths: Annotated[
-        list[Path] | None,
-        typer.Argument(metavar="LOG...", help="Plain or gzipped, in any order.", show_default="standard input"),
-    ] = None,
-    field: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="DIMENSION=NAME",
-            help="The field that names a caller: a JSON key, user for the logged user, or ip for the address.",
-        ),
-    ] = None,
-    top: Annotated[int, typer.Option(min=1, metavar="N", help="How many refused callers to list a limit.")] = 10,
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write one page with charts.")] = None,
-    refusals: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write a JSON line for each refused request.")
-    ] = None,
-    policy: PolicyOption = None,
-    as_json: JsonOption = False,
+    paths: tuple[Path, ...],
+    field: tuple[str, ...],
+    top: int,
+    html: Path | None,
+    refusals: Path | None,
+    policy: Path,
+    as_json: bool,
 ) -> None:
     """Show what the policy would have done to the traffic in access logs.
 
     It reads the common and combined formats, and JSON lines from nginx, Caddy and Traefik.
-    It never touches the store.
+    Logs may be gzipped and in any order; with none it reads standard input. It never touches the store.
     """
     from caudal.simulate import simulation
 
-    loaded, paths = load_policy(policy), paths or [STANDARD_STREAM]
+    loaded, paths = load_policy(policy), paths or (STANDARD_STREAM,)
     fields = parse_pairs(field, "--field as DIMENSION=NAME, like client=http_x_client_id")
     if html and refusals and html.resolve() == refusals.resolve():
         raise CallError("--html and --refusals name the same file. Give each its own.")
@@ -70,7 +81,7 @@ def simulate(
         html.write_text(render_page(report, loaded.source), encoding="utf-8")
 
 
-def _check_outputs(starts: dict[Path | None, bytes], logs: list[Path]) -> None:
+def _check_outputs(starts: dict[Path | None, bytes], logs: tuple[Path, ...]) -> None:
     """`--html access.log`, with the page's name forgotten, must not cost anybody their log."""
     for path, start in starts.items():
         if path and not path.parent.is_dir():
