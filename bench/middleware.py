@@ -7,6 +7,7 @@ import tempfile
 import time
 from contextlib import ExitStack, suppress
 from itertools import cycle
+from urllib.parse import unquote
 
 import jwt
 
@@ -20,6 +21,7 @@ SCENARIOS = {
     "200,000 callers, mostly new": {"callers": 200_000},
     "A new path each time, 2 limits": {"paths": 100_000},
     "A new path each time, 500 limits": {"paths": 100_000, "count": 500},
+    "A new percent-encoded path each time": {"paths": 100_000, "ending": "%40shop.example"},
     "JWT, 1,000 clients": {"callers": 1000, "per": "client"},
     "API key, 1,000 clients": {"callers": 1000, "per": "key"},
     "Guard on": {"guard": True},
@@ -60,27 +62,27 @@ def policy_for(count=2, per="ip", ceiling=10**9, guard=False) -> Policy:
     )
 
 
-def requests(callers: int, paths: int, per: str) -> list[tuple[dict, dict]]:
+def requests(callers: int, paths: int, per: str, ending: str) -> list[tuple[dict, dict]]:
     made = []
     for number in range(max(callers, paths)):
-        caller, path = number % callers, f"/api/items/{number % paths}"
+        caller, path = number % callers, f"/api/items/{number % paths}{ending}"
         ip, headers = f"10.{caller >> 16}.{caller >> 8 & 255}.{caller & 255}", {"host": "api", "accept": "*/*"}
         if per == "client":
             claims = {"client_id": f"client-{caller}", "exp": time.time() + 3600}
             headers["authorization"] = f"Bearer {jwt.encode(claims, os.environ['BENCH_SECRET'])}"
         elif per == "key":
             headers["x-api-key"] = f"key-{caller}"
-        lines = [(name.encode(), value.encode()) for name, value in headers.items()]
-        scope = {"type": "http", "method": "GET", "path": path, "raw_path": path.encode(), "headers": lines}
+        decoded, lines = unquote(path), [(name.encode(), value.encode()) for name, value in headers.items()]
+        scope = {"type": "http", "method": "GET", "path": decoded, "raw_path": path.encode(), "headers": lines}
         environ = {f"HTTP_{name.upper().replace('-', '_')}": value for name, value in headers.items()}
-        environ |= {"REQUEST_METHOD": "GET", "PATH_INFO": path, "REMOTE_ADDR": ip}
+        environ |= {"REQUEST_METHOD": "GET", "PATH_INFO": decoded, "RAW_URI": path, "REMOTE_ADDR": ip}
         made.append((scope | {"client": (ip, 50000)}, environ))
     random.Random(1).shuffle(made)
     return made
 
 
-def scenario(url: str, callers=1, paths=1, **options) -> list[object]:
-    traffic = requests(callers, paths, options.get("per", "ip"))
+def scenario(url: str, callers=1, paths=1, ending="", **options) -> list[object]:
+    traffic = requests(callers, paths, options.get("per", "ip"), ending)
     with tempfile.TemporaryDirectory() as folder, ExitStack() as limiters:
         os.environ["CAUDAL_HOST_STORE"] = folder
 

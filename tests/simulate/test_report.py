@@ -3,12 +3,10 @@ import tracemalloc
 
 import pytest
 
-from caudal import CallError, Policy
+from caudal import CallError
 from caudal.engine.keys import digest
-from caudal.http.routes import Routes
 from caudal.simulate import formats, ledger, logs, tallies
 from caudal.simulate.report import Peaks, RefusedCaller
-from caudal.simulate.routing import RoutesByShape
 from caudal.simulate.timeline import MOST_STEPS
 from tests.conftest import START
 from tests.simulate.lines import combined, nginx_json, refusals, simulated
@@ -137,19 +135,3 @@ def test_memory_does_not_grow_while_new_callers_keep_coming(monkeypatch):
     assert limit.callers == pytest.approx(12_801, rel=0.2)
     assert limit.peaks == Peaks(2, 2, 2, 4)
     assert (limit.refused_callers[0].subject, limit.refused_callers[0].refused) == ({"client": "regular"}, 4800)
-
-
-def test_looking_up_a_path_by_its_shape_changes_no_route():
-    routed = Policy.parse("""
-        [limits]
-        a = { rate = "1/s", per = "ip", match = "/v1/**", exclude = "/v1/*/h2" }
-        b = { rate = "1/s", per = "team", match = "/V2/{team}/x" }
-        d = { rate = "1/s", per = "team", match = "/x/*/{team}/**", exclude = ["/x/Stra%C3%9Fe/**", "/x/a%2Fx/*"] }
-        c = { rate = "1/s", per = "ip", match = ["/*/17", "/v1/a-1/*"] }
-    """)
-    segments = ["v1", "V1", "v2", "v10", "17", "170", "a-1", "h2", "H2", "x", "x", "a", "strasse", "Straße"]
-    segments += ["..", ".", "", ".x", "*", "17;a", "1 ", "é1", "slug-Z"]
-    dice, by_shape, routes = random.Random(2), RoutesByShape(routed), Routes(routed)
-    for _ in range(50_000):
-        path = "/" + "/".join(dice.choices(segments, k=dice.randint(1, 6)))
-        assert by_shape.of("GET", path) == routes.find("GET", path), path

@@ -72,13 +72,13 @@ def explain(words: tuple[str, ...], policy: Path, as_json: bool) -> None:
     It charges nothing. Example: caudal explain GET /api/v1/evidence/7 client=acme
     """
     from caudal.cli.rules import describe_rule, print_rules
-    from caudal.simulate.routing import RoutesByShape
+    from caudal.http.routes import Routes
 
     method, words = (words[0].upper(), words[1:]) if words[0].isalpha() else ("GET", words)
     if not words or not words[0].startswith(("/", "http://", "https://")):
         raise CallError("Give a method and a path, like: caudal explain GET /api/v1/evidence/7")
     loaded, path = load_policy(policy), re.sub(r"^https?://[^/?#]*|[?#].*", "", words[0]) or "/"
-    route, subject = RoutesByShape(loaded).of(method, path), parse_subject(words[1:], loaded)
+    route, subject = Routes(loaded).as_written(method, path), parse_subject(words[1:], loaded)
     limits = [loaded.limits[name] for name in route.names]
     decision = None
     if subject and limits:

@@ -47,10 +47,10 @@ class Gate:
         limiter = self.limiter
         self.policy = policy = limiter.policy
         self.callers = Callers(policy)
-        self.routes = Routes(policy)
         self.refusals = Refusals(policy, limiter.renderer)
         self.guard = Guard(limiter, policy.guard) if policy.guard else None
         self._readers = {**self._default_readers, **readers_for(limiter, self.callers, self._readers)}
+        self.routes = Routes(policy, self._readers)
         self.charger = Charger(limiter, self._readers)
         key_headers = [how.header for how in policy.identities.values() if isinstance(how, ApiKeyIdentity)]
         self._credential_headers = ["authorization", "cookie", *key_headers]
@@ -78,10 +78,7 @@ class Gate:
             visit.refusal = self.refusals.problem(request, HTTPStatus.REQUEST_URI_TOO_LONG, str(error))
             return visit
         if route.names:
-            given = route.parameters
-            if given:  # a caller chooses the path, so it never stands in for an identity
-                given = {name: given[name] for name in given if name not in self._readers and name != IP}
-            visit.pending = self.charger.charge(visit, route.names, given, None, self._can_await)
+            visit.pending = self.charger.charge(visit, route.names, route.parameters, None, self._can_await)
         return visit
 
     def headers(self, visit: Visit) -> Headers:

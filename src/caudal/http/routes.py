@@ -6,9 +6,8 @@ every reading that one of them might take, while an `exclude` holds only for the
 
 from __future__ import annotations
 
-import re
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import lru_cache
 from urllib.parse import unquote
 
@@ -16,14 +15,13 @@ from msgspec import Struct
 
 from caudal.engine.caches import remember
 from caudal.engine.keys import MAX_PLAIN_BYTES, digest
+from caudal.http.readings import is_plain, readings_of, segments_of
 from caudal.http.request import Request
 from caudal.policy import Policy
-from caudal.policy.model import RequestLimit
+from caudal.policy.model import IP, RequestLimit
 from caudal.policy.patterns import ANY_SEGMENTS, ONE_SEGMENT, Pattern
 
-_ODD = re.compile(r"^(?!/)|[%;\\#\x00-\x20]|//|/\.\.?(?:/|$)")
 _OVERRIDE_HEADERS = ("x-http-method-override", "x-http-method", "x-method-override")
-_MOST_DECODINGS = 3
 _ROUTES_KEPT = 4096
 _LONGEST_KEPT = 256
 MAX_PATH_LENGTH = 16_384
@@ -78,7 +76,10 @@ class _Branch:
 
 
 class Routes:
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, identified: Collection[str] = ()) -> None:
+        """`identified` are the dimensions that have readers, beside those in the policy."""
+        # A caller chooses the path, so it never stands in for an identity.
+        self._never_in_path = {IP, *policy.identities, *identified}
         self._order = {name: index for index, name in enumerate(policy.limits)}
         self._matches, self._excludes = _Branch(), _Branch()
         for limit in policy.limits.values():
@@ -109,32 +110,37 @@ class Routes:
                 remember(self._kept, spelling, route, _ROUTES_KEPT)
         return route
 
+    def as_written(self, method: str, path: str) -> Route:
+        """For a path that no server has decoded, as in a log."""
+        if "%" in path:
+            return self.find(method, unquote(path), path)
+        return self.find(method, path)
+
     def find(self, method: str, path: str, encoded_path: str = "", mount: str = "") -> Route:
         """`method` may be several, with commas. A pattern may be written with the mount or without it."""
         paths = [path, path.removeprefix(mount.rstrip("/")) or "/"] if mount else [path]
-        if encoded_path or _ODD.search(path):
+        if encoded_path or not is_plain(path):
             spellings = [*paths, encoded_path, encoded_path.removeprefix(mount)] if encoded_path else paths
-            readings = [reading for spelling in dict.fromkeys(spellings) for reading in _readings(spelling)]
+            readings = readings_of(spellings)
             route, places = self._match(_methods(method), readings, set())
         else:
             match = self._match_shapes if len(method) <= _LONGEST_KEPT else self._match_plain
-            route, places = match(method, *map(self._shape, paths))
+            route, places = match(method, *map(self._shape, paths)) if mount else match(method, self._shape(path))
             if not places:
                 return route
-            readings = [_segments(spelling.casefold()) for spelling in paths]
+            readings = [segments_of(spelling.casefold()) for spelling in paths]
         return Route(route.names, {name: _short(readings[one][index]) for name, (one, index) in places.items()})
 
     def _shape(self, path: str) -> str:
         """Without what no pattern names, so that /items/17 and /items/18 are matched only once."""
-        shape = path.split("/", self._depth + 1)
-        for index, segment in enumerate(shape):
-            if segment.casefold() not in self._named:
-                shape[index] = ONE_SEGMENT
-        return "/".join(shape)
+        segments = path.split("/", self._depth + 1)
+        return "/".join([segment if segment.casefold() in self._named else ONE_SEGMENT for segment in segments])
 
     def _match_plain(self, method: str, *paths: str) -> Match:
         methods = _methods(method)
-        return self._match(methods, [_segments(path.casefold()) for path in paths], self._excluded(methods, paths))
+        return self._match(
+            methods, [segments_of(path.casefold()) for path in paths], self._excluded(methods, paths)
+        )
 
     def _match(self, methods: set[str], readings: list[list[str]], excluded: set[str]) -> Match:
         names, places = set(), dict[str, tuple[int, int]]()
@@ -143,7 +149,7 @@ class Routes:
                 if limit.name not in excluded and not (pattern.methods and pattern.methods.isdisjoint(methods)):
                     names.add(limit.name)
                     for name, index in pattern.parameters:
-                        if name in limit.per:
+                        if name in limit.per and name not in self._never_in_path:
                             places.setdefault(name, (reading, index))
         return Route(tuple(sorted(names, key=self._order.__getitem__)), {}), places
 
@@ -151,7 +157,7 @@ class Routes:
         return {
             limit.name
             for path in paths
-            for limit, pattern in self._excludes.find(_segments(path))
+            for limit, pattern in self._excludes.find(segments_of(path))
             if not pattern.methods or methods <= pattern.methods
         }
 
@@ -162,35 +168,3 @@ def _methods(text: str) -> set[str]:
 
 def _short(value: str) -> str:
     return digest(value) if len(value) > MAX_PLAIN_BYTES else value
-
-
-def _segments(path: str) -> list[str]:
-    return list(filter(None, path.split("/")))
-
-
-def _readings(path: str) -> Iterator[list[str]]:
-    """The most thoroughly cleaned comes first, and gives the values of any {segments}."""
-    if "://" in path and not path.startswith("/"):  # a request line may hold a whole URL
-        path = "/" + path.partition("://")[2].partition("/")[2]
-    decodings = [path]
-    while len(decodings) <= _MOST_DECODINGS and (decoded := unquote(decodings[-1])) != decodings[-1]:
-        decodings.append(decoded)
-    for spelling in reversed(decodings):
-        # Some servers take "\" for "/", and drop ";parameters", "#fragments" and stray white space.
-        lenient = re.split(r"[/\\]", re.split(r"[#\x00]", spelling, maxsplit=1)[0])
-        for split in ([part.partition(";")[0].strip() for part in lenient], spelling.split("/")):
-            segments = [unquote(segment).casefold() for segment in split]
-            literal = list(filter(None, segments))
-            yield _without_dots(literal)
-            yield list(filter(None, _without_dots(segments)))
-            yield literal
-
-
-def _without_dots(segments: list[str]) -> list[str]:
-    kept: list[str] = []
-    for segment in segments:
-        if segment == "..":
-            del kept[-1:]
-        elif segment != ".":
-            kept.append(segment)
-    return kept

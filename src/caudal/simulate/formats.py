@@ -9,13 +9,12 @@ from operator import attrgetter
 
 from msgspec import DecodeError, json
 
-from caudal.http.routes import Route
+from caudal.http.routes import Route, Routes
 from caudal.policy import Policy
 from caudal.simulate.callers import FORWARDED, USER, LoggedCallers
 from caudal.simulate.dialects import REQUEST_LINE, Dialect, Nginx, dialect_of
 from caudal.simulate.entry import Entry, Unreadable
 from caudal.simulate.fields import also_keeping
-from caudal.simulate.routing import RoutesByShape
 from caudal.simulate.times import start_us, written_time_us
 
 # No part gives back what it has matched, so that a hostile line takes no longer than any other.
@@ -34,7 +33,7 @@ _CALLERS_KEPT = 16_384
 
 class Parser:
     def __init__(self, policy: Policy, callers: LoggedCallers) -> None:
-        self._callers, self._routes = callers, RoutesByShape(policy)
+        self._callers, self._routes = callers, Routes(policy)
         self._route = lru_cache(maxsize=1024)(self._find_route)
         self._json_parser = cache(self._make_json_parser)
         self._parse_json = self._json_parser(Nginx)  # from then on, the dialect of the latest line
@@ -93,4 +92,4 @@ class Parser:
     def _find_route(self, method: str, path: str) -> Route:
         if not (method.isalpha() and 0 < len(path) <= _LONGEST_PATH):
             raise Unreadable("it holds no request that a server would take")
-        return self._routes.of(method, path)
+        return self._routes.as_written(method, path.replace("\\x", "%"))  # nginx and Apache log %E9 as \xE9
