@@ -1,4 +1,5 @@
 import asyncio
+import enum
 import pickle
 import uuid
 from datetime import UTC, datetime
@@ -265,3 +266,12 @@ def test_a_failing_hook_does_not_change_the_decision(limiter_for, caplog):
     assert not caplog.records
     assert not limiter.admit("everyone")
     assert "ZeroDivisionError" in caplog.text
+
+
+def test_a_text_enum_is_counted_and_banned_by_its_value(limiter_for):
+    clients = enum.Enum("Client", {"ACME": "acme"}, type=str)
+    by_member, by_value = (limiter_for('limits.calls = { rate = "3/minute", per = "client" }') for _ in range(2))
+    by_member.admit("calls", client=clients.ACME, cost=2)
+    assert by_value.admit("calls", client="acme").remaining == {"calls": 0}
+    by_value.ban(client="acme")
+    assert by_member.admit("calls", client=clients.ACME).refused_by == ("ban",)

@@ -94,6 +94,21 @@ def test_a_stalled_loop_is_no_outage(server, alone_on, run):
     assert run(story()) == 98
 
 
+def test_a_connection_that_redis_closed_during_a_stall_is_not_used_again(server, alone_on, run):
+    limiter = alone_on(server.url)
+
+    async def twice():
+        return [await left_after_call(limiter) for _ in range(2)]
+
+    async def story():
+        calls = await sent(twice())
+        time.sleep(0.05)
+        server.client.client_kill_filter(_type="normal")
+        return await calls
+
+    assert run(story()) == [98, 97]
+
+
 def test_a_stall_just_before_the_call_does_not_shorten_its_timeout(server, alone_on, run):
     limiter = alone_on(server.url, "1s")
 

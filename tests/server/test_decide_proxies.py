@@ -225,4 +225,4 @@ def test_nginxs_own_403_stays_a_403(caller):
 
 def test_the_example_policy_can_be_served():
     with Limiter(EXAMPLES / "proxies" / "caudal.toml", store="memory://") as limiter:
-        assert DecisionService(limiter).gate.routes.find("GET", EVIDENCE).names == ("standard", "evidence")
+        assert DecisionService(limiter).gate.charger.routes.find("GET", EVIDENCE).names == ("standard", "evidence")

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import time
 
 import pytest
 
@@ -92,7 +93,7 @@ def in_process(policy_file):
 
         def protocol(config, server_state, app_state, _loop):
             config.timeout_keep_alive = 0.2
-            return DecisionProtocol(config, server_state, app_state, 1, DecisionService(limiter), Ticket())
+            return DecisionProtocol(config, server_state, app_state, 2, DecisionService(limiter), Ticket())
 
         with serving_asgi(lambda *_: None, http=protocol) as port:
             yield limiter, Server(None, port, None)
@@ -101,6 +102,17 @@ def in_process(policy_file):
 def test_an_idle_connection_is_closed_after_a_yes(in_process):
     with in_process[1].connect() as line:
         line.sendall(question(next(callers)))
+        assert answer_on(line).status == 200
+        assert is_closed(line)
+
+
+def test_a_question_that_has_begun_gets_the_header_timeout_and_no_more(in_process):
+    asked = question(next(callers))
+    with in_process[1].connect() as line:
+        line.sendall(asked + asked[:20])
+        assert answer_on(line).status == 200
+        time.sleep(0.4)
+        line.sendall(asked[20:] + asked[:20])
         assert answer_on(line).status == 200
         assert is_closed(line)
 

@@ -11,6 +11,7 @@ from caudal import Policy
 from caudal.errors import PolicyError
 from caudal.http.gate import Gate
 from caudal.http.request import AsgiRequest
+from caudal.http.routes import Routes
 from caudal.server.policy_file import PolicyFile
 from tests.server.rig import ScriptedUpstream
 
@@ -88,3 +89,11 @@ def test_a_request_in_flight_is_decided_by_the_policy_it_arrived_under(limiter_f
     limiter.grant("other", 5, client="acme")  # so that the store turns the first plan down
     (decision,) = visit(Gate(limiter), headers=[(b"k", b"secret")]).decisions
     assert decision.remaining["calls"] == 0
+
+
+def test_a_reload_between_matching_and_charging_changes_neither(limiter_for, policy_file, monkeypatch):
+    limiter = limiter_for('limits.old = { rate = "1/minute", per = "ip", match = ["/**"] }')
+    gate, match = Gate(limiter), Routes.of
+    renamed = Policy.load(policy_file('limits.new = { rate = "1/minute", per = "ip", match = ["/**"] }'))
+    monkeypatch.setattr(Routes, "of", lambda *call: limiter.reload(renamed) or match(*call))
+    assert [visit(gate).decisions[0].remaining for _ in range(2)] == [{"old": 0}, {"new": 0}]

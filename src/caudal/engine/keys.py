@@ -26,7 +26,7 @@ def digest(value: str) -> str:
 
 
 def key_part(dimension: str, value: str) -> bytes:
-    part = f"{dimension}={value}".encode("utf-8", "surrogatepass")
+    part = "=".join((dimension, value)).encode("utf-8", "surrogatepass")  # an f-string would give an enum's name
     if len(part) - len(dimension) > MAX_PLAIN_BYTES + 1:
         return key_part(dimension, digest(value))
     return SEPARATOR + part

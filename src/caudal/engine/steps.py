@@ -68,7 +68,7 @@ class Batch(Struct, gc=False):
     # Follows up a degraded decision, so it belongs where that was counted.
     degraded: bool = False
     # The embedded store's note of when these checks held, so that it need not read the records on each use.
-    held_at: int = -1
+    held_in_transaction: int = -1
     held_until_us: int = 0
 
 

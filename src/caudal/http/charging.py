@@ -1,6 +1,6 @@
 """Naming a request's caller and charging its limits.
 
-A reload makes a new Charger, so a request that is waiting keeps the policy that it arrived under.
+A reload makes a new Charger, so a request is matched and charged under the one policy that it arrived under.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from caudal.engine.keys import BY_ADDRESS, MAX_VALUE_LENGTH
 from caudal.engine.planner import Cost
 from caudal.errors import CallError
 from caudal.http.identity import Reader, SeenKeys
+from caudal.http.routes import Routes
 from caudal.http.visit import Visit
 from caudal.limiter import Limiter
 from caudal.limiter.admission import settlement
@@ -27,6 +28,7 @@ class Charger:
     def __init__(self, limiter: Limiter, readers: Mapping[str, Reader]) -> None:
         self._store, self._admission, self._planner = limiter.store, limiter.admission, limiter.admission.planner
         self._store_is_remote = not isinstance(limiter.store, EmbeddedStore)
+        self.routes = Routes(limiter.policy, readers)
         self._readers = readers
         self._seen_keys = SeenKeys(limiter)
         self._dimensions: dict[tuple[str, ...], tuple[str, ...]] = {}

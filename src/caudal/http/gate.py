@@ -24,7 +24,7 @@ from caudal.http.headers import Headers, limit_headers
 from caudal.http.identity import Reader, readers_for
 from caudal.http.refusals import Refusals, Response
 from caudal.http.request import Request
-from caudal.http.routes import PathTooLong, Routes
+from caudal.http.routes import PathTooLong
 from caudal.http.visit import VISIT, Visit
 from caudal.limiter import Limiter
 from caudal.limiter.jobs import start_listener
@@ -50,7 +50,6 @@ class Gate:
         self.refusals = Refusals(policy, limiter.renderer)
         self.guard = Guard(limiter, policy.guard) if policy.guard else None
         self._readers = {**self._default_readers, **readers_for(limiter, self.callers, self._readers)}
-        self.routes = Routes(policy, self._readers)
         self.charger = Charger(limiter, self._readers)
         key_headers = [how.header for how in policy.identities.values() if isinstance(how, ApiKeyIdentity)]
         self._credential_headers = ["authorization", "cookie", *key_headers]
@@ -72,13 +71,14 @@ class Gate:
         if request.method == "OPTIONS" and _is_preflight(request, self._credential_headers):
             visit.waived = True
             return visit
+        charger = self.charger  # read once, as another thread may reload the policy
         try:
-            route = self.routes.of(request)
+            route = charger.routes.of(request)
         except PathTooLong as error:
             visit.refusal = self.refusals.problem(request, HTTPStatus.REQUEST_URI_TOO_LONG, str(error))
             return visit
         if route.names:
-            visit.pending = self.charger.charge(visit, route.names, route.parameters, None, self._can_await)
+            visit.pending = charger.charge(visit, route.names, route.parameters, None, self._can_await)
         return visit
 
     def headers(self, visit: Visit) -> Headers:

@@ -33,7 +33,7 @@ class PathTooLong(Exception):
 
 class Route(Struct, frozen=True, gc=False):
     names: tuple[str, ...]  # in the policy's order
-    parameters: dict[str, str]  # the {segments} that those limits count by
+    parameters: dict[str, str]  # the {segments} that those limits count by; requests share it, so never change it
 
 
 # A route without its parameters, and where each of those is: in which reading, and in which segment.

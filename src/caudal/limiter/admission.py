@@ -98,11 +98,11 @@ def settlement(decision: Decision, cost: int | Mapping[str, int]) -> Program[Non
         due = {name: real for name, real in costs.items() if real is not None and name not in decision.settled}
         decision.settled = decision.settled.union(due)
     corrections = []
-    for index, (key, meter, amount) in enumerate(plan.batch.charges):
+    for index, (key, _, amount) in enumerate(plan.batch.charges):
         charged = decision.allowed and outcome.rooms[index] >= amount and not plan.outline.exempt
         item, state = plan.outline.items[index], outcome.states[index]
-        if charged and item.meter and state and (change := due.get(item.rule.name, amount) - amount):
-            corrections.append((key, Correction(meter=item.meter, charged=state, durable=meter.durable), change))
+        if charged and (meter := item.meter) and state and (change := due.get(item.rule.name, amount) - amount):
+            corrections.append((key, Correction(meter=meter, charged=state, durable=meter.durable), change))
     if corrections:
         yield Batch(charges=tuple(corrections), degradable=True, degraded=outcome.degraded)
 

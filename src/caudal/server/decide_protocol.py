@@ -26,14 +26,18 @@ class DecisionProtocol(HttpProtocol):
     def on_message_begin(self) -> None:
         if self._answer_is_due:  # a pipelined question is about to take its place in the parser
             self._answer()
+        if self.scope:  # the rest since the last question is over, and this head gets its own time
+            self._head_due_s = 0
         super().on_message_begin()
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self.headers.append((name.lower(), value.rstrip(b" \t")))
 
     def on_headers_complete(self) -> None:
-        stays_open = self.parser.should_keep_alive() and self.parser.get_http_version() == "1.1"
-        if not stays_open or self.parser.should_upgrade() or self.flow.write_paused or self._is_busy():
+        usual = (
+            self.parser.should_keep_alive() and self.parser.get_http_version() == "1.1" and self.url[:1] == b"/"
+        )
+        if not usual or self.parser.should_upgrade() or self.flow.write_paused or self._is_busy():
             return self._leave_to_uvicorn(self._service)
         self._answer_is_due = True
         self._expect_another()

@@ -133,14 +133,16 @@ class HttpProtocol(HttpToolsProtocol):
 
     def _expect_another(self) -> None:
         """After the head of a request that is answered without uvicorn, which would set its own timer."""
-        self._room, self.headers = MAX_HEAD_BYTES, []
+        self._make_room()
+        self.headers = []
         self._head_due_s = self.loop.time() + self.timeout_keep_alive
 
     def _hurry_if_idle(self) -> None:
         if not self._head_due_s and not self._is_busy():
             self._head_due_s = self.loop.time() + self._timeout_s
         if self._head_due_s and not self._timer:
-            self._timer = self.loop.call_at(self._head_due_s, self._close_if_overdue)
+            soonest_s = self.loop.time() + min(self._timeout_s, self.timeout_keep_alive)  # of any later deadline
+            self._timer = self.loop.call_at(min(self._head_due_s, soonest_s), self._close_if_overdue)
 
     def _close_if_overdue(self) -> None:
         """The timer is left to run when a head comes, as setting a new one for each would cost more."""

@@ -40,7 +40,7 @@ class Checker:
                 if until_us < held_until_us:
                     held_until_us = until_us
             if records.id() >= last_write:
-                batch.held_at, batch.held_until_us = last_write, held_until_us
+                batch.held_in_transaction, batch.held_until_us = last_write, held_until_us
         return None
 
     def announce(self, writing: Transaction) -> None:

@@ -77,8 +77,9 @@ class EmbeddedStore:
                 now_us, hot, usual_switch_s = self._clock_ns() // 1000, None, getswitchinterval()
                 setswitchinterval(_HURRIED_SWITCH_S)
                 try:
-                    unsure = batch.held_at != databases.checker.last_write[0] or now_us >= batch.held_until_us
-                    if unsure and batch.checks and (found := databases.checker.found(batch, now_us)):
+                    checker = databases.checker
+                    unsure = batch.held_in_transaction != checker.last_write[0] or now_us >= batch.held_until_us
+                    if unsure and batch.checks and (found := checker.found(batch, now_us)):
                         return Outcome(now_us, False, [], [], found)
                     hot = databases.counters.write()
                     outcome = _charge_alone(batch, hot, now_us) or self._charge(

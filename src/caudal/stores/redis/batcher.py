@@ -1,8 +1,8 @@
 """Async calls. One thread does their I/O, and takes all who are waiting on each trip.
 
-So nothing blocks an event loop, not even DNS or TLS; a stalled loop cannot pass for a stalled Redis;
-a cancelled caller cancels nobody else; and no connection is tied to a loop that may close.
-Waking the thread costs half as much as a trip, so a caller with nobody to share one tries its own loop first.
+Waking it costs half as much as a trip, so a caller with nobody to share one uses an open connection from its own
+loop if it can. Either way nothing blocks a loop, not even DNS or TLS; a stalled loop cannot pass for a stalled
+Redis; a cancelled caller cancels nobody else; and no connection is tied to a loop that may close.
 """
 
 from __future__ import annotations

@@ -73,7 +73,7 @@ class Node(PerProcess):
         super().__init__()
 
     def _start_afresh(self) -> None:
-        self._idle: list[tuple[Any, float]] = []  # each with the time of its last reply
+        self._idle: list[tuple[Any, float]] = []  # each with the time of its last use
 
     def send(self, commands: Sequence[Command], asking: bool = False) -> list[Any]:
         """The replies, in one round trip, with an exception in place of each that failed."""
@@ -90,6 +90,7 @@ class Node(PerProcess):
         packed = _pack(command)
         if len(packed) > _ALWAYS_FITS_BYTES or not (connection := self._idle_connection()):
             return None
+        sent_at = time.monotonic()  # the loop may stall before it reads the reply
         try:
             connection.send_packed_command([packed], check_health=False)
             reply = await _read_on_loop(connection, self._timeout_s)
@@ -100,7 +101,7 @@ class Node(PerProcess):
             if isinstance(error, exceptions.RedisError | OSError):
                 return self._translate(error)
             raise
-        self._idle.append((connection, time.monotonic()))
+        self._idle.append((connection, sent_at))
         return reply
 
     def ask(self, *command: bytes | str | int) -> Any:
