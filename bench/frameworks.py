@@ -59,7 +59,7 @@ class Setting:
         return Limiter(policy, store=self._store)
 
 
-def _fastapi(endpoint: Any, slow: Any = None, **options: Any) -> fastapi.FastAPI:
+def on_fastapi(endpoint: Any, slow: Any = None, **options: Any) -> fastapi.FastAPI:
     app = fastapi.FastAPI()
     app.get("/items", **options)(endpoint)
     if slow:
@@ -73,30 +73,32 @@ def asgi_middleware(setting: Setting) -> Apps:
         return fastapi.Response("ok")
 
     slow = slowapi.Limiter(get_remote_address, default_limits=[setting.rate], **setting.peer_options)
-    theirs, ours = _fastapi(items, slow), _fastapi(items)
+    theirs, ours = on_fastapi(items, slow), on_fastapi(items)
     theirs.add_middleware(SlowAPIASGIMiddleware)
     ours.add_middleware(caudal.asgi.RateLimitMiddleware, limiter=setting.limiter(per="ip", match=["/**"]))
-    return _fastapi(items), theirs, ours
+    return on_fastapi(items), theirs, ours
+
+
+async def current_user(request: fastapi.Request) -> str:
+    request.state.user = user = request.headers["x-user"]
+    return user
+
+
+async def users_items(
+    request: fastapi.Request, user: Annotated[str, fastapi.Depends(current_user)]
+) -> fastapi.Response:
+    return fastapi.Response("ok")
 
 
 def fastapi_dependency(setting: Setting) -> Apps:
-    async def current_user(request: fastapi.Request) -> str:
-        request.state.user = user = request.headers["x-user"]
-        return user
-
-    async def items(
-        request: fastapi.Request, user: Annotated[str, fastapi.Depends(current_user)]
-    ) -> fastapi.Response:
-        return fastapi.Response("ok")
-
     slow = slowapi.Limiter(lambda request: request.state.user, **setting.peer_options)
     limits = caudal.fastapi.RateLimits(setting.limiter(per="user"))
-    ours = _fastapi(items, dependencies=[limits.limit("standard", user=current_user)])
+    ours = on_fastapi(users_items, dependencies=[limits.limit("standard", user=current_user)])
     limits.init_app(ours)
-    return _fastapi(items), _fastapi(slow.limit(setting.rate)(items), slow), ours
+    return on_fastapi(users_items), on_fastapi(slow.limit(setting.rate)(users_items), slow), ours
 
 
-def _flask(extension: Any = None, decorate: Any = lambda view: view) -> flask.Flask:
+def on_flask(extension: Any = None, decorate: Any = lambda view: view) -> flask.Flask:
     def items() -> str:
         return "ok"
 
@@ -112,8 +114,8 @@ def wsgi_middleware(setting: Setting) -> Apps:
     peer = flask_limiter.Limiter(
         flask_limiter.util.get_remote_address, default_limits=[setting.rate], **setting.peer_options
     )
-    ours = caudal.wsgi.RateLimitMiddleware(_flask(), setting.limiter(per="ip", match=["/**"]))
-    return _flask(), _flask(peer), ours
+    ours = caudal.wsgi.RateLimitMiddleware(on_flask(), setting.limiter(per="ip", match=["/**"]))
+    return on_flask(), on_flask(peer), ours
 
 
 def flask_decorator(setting: Setting) -> Apps:
@@ -123,13 +125,13 @@ def flask_decorator(setting: Setting) -> Apps:
     peer = flask_limiter.Limiter(current_user, **setting.peer_options)
     limits = caudal.flask.RateLimits(setting.limiter(per="user"))
     return (
-        _flask(),
-        _flask(peer, peer.limit(setting.rate)),
-        _flask(limits, limits.limit("standard", user=current_user)),
+        on_flask(),
+        on_flask(peer, peer.limit(setting.rate)),
+        on_flask(limits, limits.limit("standard", user=current_user)),
     )
 
 
-def _django(make_view: Callable[[], Any], limiter: Limiter | None = None) -> WSGIHandler:
+def on_django(make_view: Callable[[], Any], limiter: Limiter | None = None) -> WSGIHandler:
     settings.CAUDAL_LIMITER = limiter
     settings.MIDDLEWARE = ["caudal.django.RateLimitMiddleware"] if limiter else []
 
@@ -145,15 +147,15 @@ def _django(make_view: Callable[[], Any], limiter: Limiter | None = None) -> WSG
     return app
 
 
-def _django_items(request: Any) -> HttpResponse:
+def django_items(request: Any) -> HttpResponse:
     return HttpResponse("ok")
 
 
 def django_decorator(setting: Setting) -> Apps:
     return (
-        _django(lambda: _django_items),
-        _django(lambda: ratelimit(key="user", rate=f"{setting.amount}/m")(_django_items)),
-        _django(lambda: caudal.django.limit("standard")(_django_items), setting.limiter(per="user")),
+        on_django(lambda: django_items),
+        on_django(lambda: ratelimit(key="user", rate=f"{setting.amount}/m")(django_items)),
+        on_django(lambda: caudal.django.limit("standard")(django_items), setting.limiter(per="user")),
     )
 
 
@@ -165,15 +167,15 @@ def drf_throttle(setting: Setting) -> Apps:
     from caudal.django.drf import throttle
 
     class Items(APIView):
-        get = staticmethod(_django_items)
+        get = staticmethod(django_items)
 
     class Theirs(UserRateThrottle):
         rate = setting.rate
 
     return (
-        _django(Items.as_view),
-        _django(lambda: Items.as_view(throttle_classes=[Theirs])),
-        _django(lambda: Items.as_view(throttle_classes=[throttle("standard")]), setting.limiter(per="user")),
+        on_django(Items.as_view),
+        on_django(lambda: Items.as_view(throttle_classes=[Theirs])),
+        on_django(lambda: Items.as_view(throttle_classes=[throttle("standard")]), setting.limiter(per="user")),
     )
 
 
@@ -190,7 +192,7 @@ CONTESTS = {
 
 def measure(redis: str | None = None) -> dict[str, dict[str, Any]]:
     """For each contest: the bare request, and what each limiter adds to its median and its 99th percentile."""
-    _configure_django(redis)
+    configure_django(redis)
     results = {}
     with tempfile.TemporaryDirectory() as folder, asyncio.Runner() as runner:
         os.environ["CAUDAL_HOST_STORE"] = folder
@@ -210,7 +212,7 @@ def measure(redis: str | None = None) -> dict[str, dict[str, Any]]:
     return results
 
 
-def _configure_django(redis: str | None) -> None:
+def configure_django(redis: str | None) -> None:
     if not settings.configured:
         settings.configure(
             INSTALLED_APPS=["django.contrib.auth", "django.contrib.contenttypes"],
