@@ -25,6 +25,7 @@ _ATTEND_AFTER_S = 0.05
 class Exchange:
     def __init__(self, upstream: Upstream, receive: Receive, send: Send) -> None:
         self._upstream, self._receive, self._send = upstream, receive, send
+        self._loop = upstream.loop
         self._attendant: asyncio.Task[None] | None = None
         self._failure: Failure | None = None
         self._sent_all = self._answered = self._caller_left = False
@@ -37,12 +38,11 @@ class Exchange:
         line, timer, reusable = connection.protocol, None, False
         assert line is not None
         try:
-            await asyncio.sleep(0)  # system calls together too; see `Gateway`
             self._send_head(line, head)
             if head.has_body:
                 self._attend(line, head)
             else:
-                timer = asyncio.get_running_loop().call_later(_ATTEND_AFTER_S, self._attend, line, head)
+                timer = self._loop.call_later(_ATTEND_AFTER_S, self._attend, line, head)
             await self._pass_answer(line)
             reusable = self._sent_all
         except _UPSTREAM_ERRORS as error:
@@ -69,10 +69,9 @@ class Exchange:
             read_bufsize=_BUFFER_BYTES,
             max_field_size=_LONGEST_HEADER_BYTES,
         )
-        if not line.transport or line.transport.is_closing():
-            raise ConnectionResetError
         headers = b"\r\n".join(map(b": ".join, head.headers))
-        line.transport.write(b"%b %b HTTP/1.1\r\n%b\r\n\r\n" % (head.method, head.target, headers))
+        text = b"%b %b HTTP/1.1\r\n%b\r\n\r\n" % (head.method, head.target, headers)
+        self._loop.call_soon(_write, line, text)  # system calls together too; see `Gateway`
         self._sent_all = not head.has_body
 
     async def _pass_answer(self, line: ResponseHandler) -> None:
@@ -134,7 +133,7 @@ class Exchange:
             line.transport.abort()
 
     async def _pass_body(self, line: ResponseHandler, chunked: bool) -> None:
-        writer = StreamWriter(line, asyncio.get_running_loop())
+        writer = StreamWriter(line, self._loop)
         writer.chunked = chunked
         while not self._sent_all:
             try:
@@ -152,3 +151,8 @@ class Exchange:
     async def _wait_until_caller_leaves(self) -> None:
         while not self._caller_left:
             self._caller_left = (await self._receive())["type"] == "http.disconnect"
+
+
+def _write(line: ResponseHandler, text: bytes) -> None:
+    if line.transport and not line.transport.is_closing():  # or whoever reads the answer is told so
+        line.transport.write(text)

@@ -46,7 +46,8 @@ class Upstream:
         self._tls = ssl.create_default_context() if self._url.scheme == "https" else None
         self.timeout_s = timeout_s
         self._pool = TCPConnector(limit=0, keepalive_timeout=_KEEP_IDLE_S, ssl=self._tls or True)
-        self._destination = ClientRequest("GET", self._url, loop=asyncio.get_running_loop())
+        self.loop = asyncio.get_running_loop()  # kept, as asking for it is a system call on Python 3.11
+        self._destination = ClientRequest("GET", self._url, loop=self.loop)
         self._connect_timeout = ClientTimeout(connect=min(timeout_s, _MOST_CONNECT_S))
 
     async def connect(self) -> Connection:
@@ -59,7 +60,7 @@ class Upstream:
 
     async def connect_unpooled(self, protocol: asyncio.Protocol) -> asyncio.Transport:
         async with asyncio.timeout(self.timeout_s):
-            transport, _ = await asyncio.get_running_loop().create_connection(
+            transport, _ = await self.loop.create_connection(
                 lambda: protocol, self._url.raw_host or "", self._url.port or 0, ssl=self._tls
             )
         self._forbid_reading_ahead(transport)
