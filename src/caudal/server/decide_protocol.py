@@ -8,6 +8,9 @@ from __future__ import annotations
 
 import asyncio
 from functools import partial
+from weakref import WeakKeyDictionary
+
+from uvicorn.server import ServerState
 
 from caudal.asgi import encoded_headers
 from caudal.http.visit import Visit
@@ -16,16 +19,19 @@ from caudal.server.protocol import HttpProtocol
 
 _YES = b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n%b\r\n\r\n"
 
+_due_by_server = WeakKeyDictionary[ServerState, "list[DecisionProtocol]"]()
+
 
 class DecisionProtocol(HttpProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._service: DecisionService = self.app
-        self._answer_is_due = False
+        self._due = _due_by_server.setdefault(self.server_state, [])  # the connections to answer in this turn
+        self._is_due = False
 
     def on_message_begin(self) -> None:
-        if self._answer_is_due:  # a pipelined question is about to take its place in the parser
-            self._answer()
+        if self._is_due:  # a pipelined question is about to take its place in the parser
+            self._answer_all([self])
         if self.scope:  # the rest since the last question is over, and this head gets its own time
             self._head_due_s = 0
         super().on_message_begin()
@@ -34,15 +40,15 @@ class DecisionProtocol(HttpProtocol):
         self.headers.append((name.lower(), value.rstrip(b" \t")))
 
     def on_headers_complete(self) -> None:
-        usual = (
-            self.parser.should_keep_alive() and self.parser.get_http_version() == "1.1" and self.url[:1] == b"/"
-        )
-        if not usual or self.parser.should_upgrade() or self.flow.write_paused or self._is_busy():
+        parser = self.parser
+        usual = parser.should_keep_alive() and parser.get_http_version() == "1.1" and self.url.startswith(b"/")
+        if not usual or parser.should_upgrade() or self.flow.write_paused or self._is_busy():
             return self._leave_to_uvicorn(self._service)
-        self._answer_is_due = True
-        self._expect_another()
-        self.loop.call_soon(self._answer)
-        return None
+        if not self._due:
+            self.loop.call_soon(self._answer_all, self._due)
+        self._due.append(self)
+        self._is_due = True
+        return self._expect_another()
 
     def on_body(self, body: bytes) -> None:
         self._make_room()  # and nobody reads it
@@ -51,22 +57,32 @@ class DecisionProtocol(HttpProtocol):
         pass
 
     def shutdown(self) -> None:
-        self._answer()
+        self._answer_all([self])
         super().shutdown()
 
-    def _answer(self) -> None:
-        is_due, self._answer_is_due = self._answer_is_due, False
+    @staticmethod
+    def _answer_all(due: list[DecisionProtocol]) -> None:
+        connections, due[:] = due[:], []
+        for transport, yes in [(connection.transport, connection._decide()) for connection in connections]:
+            if yes:
+                transport.write(yes)
+
+    def _decide(self) -> bytes | None:
+        """The yes to write, unless the question is answered in another way."""
+        is_due, self._is_due = self._is_due, False
         if not is_due or self.transport.is_closing():
             return None
         try:
             # Any method of ours leads to the socket, as uvicorn's `receive` does.
             asked = self._service.ask(self.scope, self.on_body)  # type: ignore[arg-type]
         except Exception as error:
-            return self._leave_to_uvicorn(partial(_fail, error))
+            self._leave_to_uvicorn(partial(_fail, error))
+            return None
         if not isinstance(asked, Visit) or asked.pending or asked.refusal:
-            return self._leave_to_uvicorn(partial(self._service.reply, asked))
+            self._leave_to_uvicorn(partial(self._service.reply, asked))
+            return None
         lines = encoded_headers(self._service.gate.headers(asked), self.server_state.default_headers)
-        return self._new_outbox().write(_YES % b"\r\n".join(map(b": ".join, lines)))
+        return _YES % b"\r\n".join(map(b": ".join, lines))
 
     def _leave_to_uvicorn(self, app: object) -> None:
         self.app = app

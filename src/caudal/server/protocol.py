@@ -99,7 +99,7 @@ class HttpProtocol(HttpToolsProtocol):
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
         self._answering = cycle
-        cycle.transport = self._new_outbox()  # type: ignore[assignment]
+        cycle.transport = self._outbox = _Outbox(self.transport, self.loop)  # type: ignore[assignment]
         super()._start_asgi_task(cycle, app)
 
     def _upgrade(self, rest: bytes) -> None:
@@ -122,11 +122,6 @@ class HttpProtocol(HttpToolsProtocol):
 
     def _is_busy(self) -> bool:
         return self.cycle is not None and not self.cycle.response_complete
-
-    def _new_outbox(self) -> _Outbox:
-        self._outbox.flush()  # or a later answer could be flushed first
-        self._outbox = _Outbox(self.transport, self.loop)
-        return self._outbox
 
     def _make_room(self) -> None:
         self._room = MAX_HEAD_BYTES
