@@ -51,9 +51,13 @@ def test_a_planned_failover_is_followed_while_the_old_primary_still_takes_writes
         with suppress(redis.ResponseError):  # until it has heard enough from the replica
             return sentinel.ask("SENTINEL", "FAILOVER", "main")
 
+    def replica_decides():
+        with suppress(redis.ConnectionError):  # Sentinel hangs up on a replica's clients as it promotes it
+            return any(name.startswith("cmdstat_eval") for name in replica.client.info("commandstats"))
+
     with Traffic(limiter_on(url, POLICY, TIMEOUT)) as traffic:
         wait_until(fail_over)
-        wait_until(lambda: any(name.startswith("cmdstat_eval") for name in replica.client.info("commandstats")))
+        wait_until(replica_decides)
         assert primary.client.info()["role"] == "master"
         traffic.wait_for(traffic.shared)
     assert max(traffic.overcharges()) <= 1
