@@ -1,7 +1,7 @@
 """The decision service's connections. Nearly every answer is a yes that has no body and waited for nothing.
 
 That one is written without a task or ASGI messages, and any other goes uvicorn's usual way. A turn of the loop
-reads every connection, then decides, then writes: with system calls in between, deciding takes twice as long.
+reads every connection, then decides, then writes, as Python runs much slower between system calls.
 """
 
 from __future__ import annotations
