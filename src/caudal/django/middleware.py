@@ -82,7 +82,7 @@ def _finished(visit: Visit, response: HttpResponseBase | None) -> HttpResponseBa
     assert response is not None
     if visit.decisions and not visit.refusal:
         for header in visit.gate.headers(visit):
-            response.headers._store[header[0]] = header  # Django's checks cost more than our decision
+            response.headers._store[header[0]] = header  # ours are safe, and Django's checks are slow
     return response
 
 

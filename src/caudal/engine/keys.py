@@ -26,10 +26,10 @@ def digest(value: str) -> str:
 
 
 def key_part(dimension: str, value: str) -> bytes:
-    part = "=".join((dimension, value)).encode("utf-8", "surrogatepass")  # an f-string would give an enum's name
-    if len(part) - len(dimension) > MAX_PLAIN_BYTES + 1:
-        return key_part(dimension, digest(value))
-    return SEPARATOR + part
+    encoded = value.encode("utf-8", "surrogatepass")
+    if len(encoded) > MAX_PLAIN_BYTES:
+        encoded = digest(value).encode()
+    return b"\xff%b=%b" % (dimension.encode(), encoded)
 
 
 def subject_key(subject: Mapping[str, str]) -> bytes:

@@ -8,7 +8,7 @@ from caudal.engine.decision import Decision
 from caudal.engine.meters import Meter, TokenBucket
 from caudal.engine.outline import Item, Outline
 from caudal.policy.model import NEW_KEYS
-from caudal.policy.units import SECOND_US, whole_seconds
+from caudal.policy.units import whole_seconds
 
 Headers = list[tuple[str, str]]
 
@@ -36,7 +36,7 @@ def limit_headers(decisions: Sequence[Decision], with_x_ratelimit: bool) -> Head
                 limits += ", "
             if meter:
                 reset_us = meter.reset_us(outcome.states[index], outcome.now_us)
-                limits += f"{start}{left};t={-((outcome.now_us - reset_us) // SECOND_US)}"
+                limits += f"{start}{left};t={whole_seconds(reset_us - outcome.now_us)}"
             else:
                 limits += f"{start}{left}"
     headers = [("ratelimit", limits), ("ratelimit-policy", policies)] if limits else []
@@ -78,4 +78,4 @@ def _x_ratelimit(decisions: Sequence[Decision]) -> Headers:
     if not readings:
         return []
     remaining, minus_reset_us, ceiling = min(readings)
-    return list(zip(NAMES[2:], map(str, (ceiling, remaining, -(minus_reset_us // SECOND_US))), strict=True))
+    return list(zip(NAMES[2:], map(str, (ceiling, remaining, whole_seconds(-minus_reset_us))), strict=True))

@@ -125,10 +125,10 @@ class Routes:
             route, places = self._match(_methods(method), readings, set())
         else:
             match = self._match_shapes if len(method) <= _LONGEST_KEPT else self._match_plain
-            route, places = match(method, *map(self._shape, paths)) if mount else match(method, self._shape(path))
+            route, places = match(method, *map(self._shape, paths))
             if not places:
                 return route
-            readings = [segments_of(spelling.casefold()) for spelling in paths]
+            readings = _plain_readings(paths)
         return Route(route.names, {name: _short(readings[one][index]) for name, (one, index) in places.items()})
 
     def _shape(self, path: str) -> str:
@@ -138,9 +138,7 @@ class Routes:
 
     def _match_plain(self, method: str, *paths: str) -> Match:
         methods = _methods(method)
-        return self._match(
-            methods, [segments_of(path.casefold()) for path in paths], self._excluded(methods, paths)
-        )
+        return self._match(methods, _plain_readings(paths), self._excluded(methods, paths))
 
     def _match(self, methods: set[str], readings: list[list[str]], excluded: set[str]) -> Match:
         names, places = set(), dict[str, tuple[int, int]]()
@@ -160,6 +158,10 @@ class Routes:
             for limit, pattern in self._excludes.find(segments_of(path))
             if not pattern.methods or methods <= pattern.methods
         }
+
+
+def _plain_readings(paths: Sequence[str]) -> list[list[str]]:
+    return [segments_of(path.casefold()) for path in paths]
 
 
 def _methods(text: str) -> set[str]:

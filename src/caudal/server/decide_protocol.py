@@ -48,7 +48,10 @@ class DecisionProtocol(HttpProtocol):
             self.loop.call_soon(self._answer_all, self._due)
         self._due.append(self)
         self._is_due = True
-        return self._expect_another()
+        self._make_room()
+        self.headers = []  # or trailers would join the question
+        self._head_due_s = self.loop.time() + self.timeout_keep_alive  # in place of uvicorn's keep-alive timer
+        return None
 
     def on_body(self, body: bytes) -> None:
         self._make_room()  # and nobody reads it

@@ -126,12 +126,6 @@ class HttpProtocol(HttpToolsProtocol):
     def _make_room(self) -> None:
         self._room = MAX_HEAD_BYTES
 
-    def _expect_another(self) -> None:
-        """After the head of a request that is answered without uvicorn, which would set its own timer."""
-        self._make_room()
-        self.headers = []
-        self._head_due_s = self.loop.time() + self.timeout_keep_alive
-
     def _hurry_if_idle(self) -> None:
         if not self._head_due_s and not self._is_busy():
             self._head_due_s = self.loop.time() + self._timeout_s

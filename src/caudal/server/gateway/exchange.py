@@ -25,7 +25,6 @@ _ATTEND_AFTER_S = 0.05
 class Exchange:
     def __init__(self, upstream: Upstream, receive: Receive, send: Send) -> None:
         self._upstream, self._receive, self._send = upstream, receive, send
-        self._loop = upstream.loop
         self._attendant: asyncio.Task[None] | None = None
         self._failure: Failure | None = None
         self._sent_all = self._answered = self._caller_left = False
@@ -42,7 +41,7 @@ class Exchange:
             if head.has_body:
                 self._attend(line, head)
             else:
-                timer = self._loop.call_later(_ATTEND_AFTER_S, self._attend, line, head)
+                timer = self._upstream.loop.call_later(_ATTEND_AFTER_S, self._attend, line, head)
             await self._pass_answer(line)
             reusable = self._sent_all
         except _UPSTREAM_ERRORS as error:
@@ -71,7 +70,7 @@ class Exchange:
         )
         headers = b"\r\n".join(map(b": ".join, head.headers))
         text = b"%b %b HTTP/1.1\r\n%b\r\n\r\n" % (head.method, head.target, headers)
-        self._loop.call_soon(_write, line, text)  # system calls together too; see `Gateway`
+        self._upstream.loop.call_soon(_write, line, text)  # system calls together too; see `Gateway`
         self._sent_all = not head.has_body
 
     async def _pass_answer(self, line: ResponseHandler) -> None:
@@ -133,7 +132,7 @@ class Exchange:
             line.transport.abort()
 
     async def _pass_body(self, line: ResponseHandler, chunked: bool) -> None:
-        writer = StreamWriter(line, self._loop)
+        writer = StreamWriter(line, self._upstream.loop)
         writer.chunked = chunked
         while not self._sent_all:
             try:
